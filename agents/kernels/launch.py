@@ -1,0 +1,77 @@
+"""Compiles kernels, decides when they apply, and spreads them over torch's threads."""
+
+from collections.abc import Callable
+from functools import cache
+from types import FunctionType
+from typing import Any
+
+import numba
+import torch
+from torch import Tensor
+
+# Sums may be reordered and fused, but NaN and infinity must still come through.
+_OPTIONS: dict[str, Any] = {
+    "cache": True,
+    "nogil": True,
+    "error_model": "numpy",
+    "fastmath": {"contract", "reassoc", "nsz"},
+}
+
+# Multiply-adds that take about as long as waking another thread.
+_WORK_PER_THREAD = 400_000
+
+enabled = True
+"""Tests and benchmarks turn this off to get the plain-torch forms."""
+
+
+def compiled_for(tensor: Tensor) -> bool:
+    """Whether the kernels serve this tensor. Other devices and types use plain torch."""
+    return enabled and tensor.is_cpu and tensor.dtype is torch.float32
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """Compile a function that allocates nothing, and so needs no reference counts."""
+    return numba.njit(_nrt=False, **_OPTIONS)(function)
+
+
+def inlined(function: Callable[..., Any]) -> Any:
+    return numba.njit(_nrt=False, forceinline=True, **_OPTIONS)(function)
+
+
+class Threaded:
+    """Wraps `function(parts, ...)`, whose body is one loop `for part in prange(parts)`.
+
+    Call it with an estimate of the multiply-adds in place of `parts`. Each part must write its own
+    outputs, so that results do not depend on the number of threads.
+    """
+
+    def __init__(self, function: Any) -> None:
+        self._serial = kernel(function)
+        # Numba's cache goes by name, so the parallel build needs a name of its own.
+        twin = FunctionType(function.__code__, function.__globals__)
+        twin.__qualname__ = f"{function.__qualname__}_parallel"
+        self._parallel: Any = numba.njit(parallel=True, **_OPTIONS)(twin)
+
+    def __call__(self, work: int, *args: Any) -> None:
+        parts = min(torch.get_num_threads(), work // _WORK_PER_THREAD)
+        if parts <= 1:
+            self._serial(1, *args)
+        else:
+            numba.set_num_threads(min(torch.get_num_threads(), _start_threads()))
+            self._parallel(parts, *args)
+
+
+@cache
+def _start_threads() -> int:
+    # Numba and torch share one OpenMP pool, and Numba resizes it when it starts.
+    threads = torch.get_num_threads()
+    available = numba.get_num_threads()
+    torch.set_num_threads(threads)
+    return available
+
+
+@inlined
+def share(total: int, multiple: int, part: int, parts: int) -> tuple[int, int]:
+    """The range of `total` items that falls to `part`, cut at multiples of `multiple`."""
+    size = -(-total // (multiple * parts)) * multiple
+    return min(part * size, total), min((part + 1) * size, total)

@@ -1,0 +1,131 @@
+"""A vector of 16 floats for Numba, so that a kernel can keep its sums in registers.
+
+LLVM splits the vector to suit the processor: one AVX-512 register, two AVX2 or four NEON ones.
+An `offset` counts floats from the start of an array's data, and is not bounds-checked.
+"""
+
+# pyright: reportArgumentType=false, reportOptionalMemberAccess=false
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, register_model
+
+LANES = 16
+_FLOATS = ir.VectorType(ir.FloatType(), LANES)
+_INT = ir.IntType(32)
+_INTS = ir.VectorType(_INT, LANES)
+
+
+class _VectorType(types.Type):
+    def __init__(self) -> None:
+        super().__init__(name=f"float32x{LANES}")
+
+
+@register_model(_VectorType)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, numba_type: Any) -> None:
+        super().__init__(manager, numba_type, _FLOATS)
+
+
+_vector = _VectorType()
+
+
+def _intrinsic(definition: Callable[..., Any]) -> Any:
+    """Numba drops the first argument of an intrinsic, which a type checker can't know."""
+    return intrinsic(definition)
+
+
+def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    data = context.make_array(signature.args[0])(context, builder, args[0]).data
+    return builder.gep(data, [args[1]])
+
+
+def _repeat(builder: Any, value: Any, vector_type: Any) -> Any:
+    first = builder.insert_element(vector_type(ir.Undefined), value, _INT(0))
+    return builder.shuffle_vector(first, first, _INTS([0] * LANES))
+
+
+def _call(builder: Any, name: str, result: Any, args: list[Any], **options: Any) -> Any:
+    signature = ir.FunctionType(result, [arg.type for arg in args])
+    function = cgutils.get_or_insert_function(builder.module, signature, name)
+    return builder.call(function, args, **options)
+
+
+def _first_lanes(builder: Any, count: Any) -> Any:
+    limit = _repeat(builder, builder.trunc(count, _INT), _INTS)
+    return builder.icmp_signed("<", _INTS(list(range(LANES))), limit)
+
+
+@_intrinsic
+def load(_typing: Any, array: Any, offset: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = _address(context, builder, signature, args)
+        return builder.load(builder.bitcast(address, _FLOATS.as_pointer()), align=4)
+
+    return _vector(array, types.intp), emit
+
+
+@_intrinsic
+def store(_typing: Any, array: Any, offset: Any, vector: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address = _address(context, builder, signature, args)
+        builder.store(args[2], builder.bitcast(address, _FLOATS.as_pointer()), align=4)
+
+    return types.void(array, types.intp, _vector), emit
+
+
+@_intrinsic
+def load_first(_typing: Any, array: Any, offset: Any, count: Any) -> Any:
+    """Read only the first `count` lanes. The others are zero."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = builder.bitcast(_address(context, builder, signature, args), _FLOATS.as_pointer())
+        operands = [address, _INT(4), _first_lanes(builder, args[2]), _FLOATS(None)]
+        return _call(builder, f"llvm.masked.load.v{LANES}f32.p0", _FLOATS, operands)
+
+    return _vector(array, types.intp, types.intp), emit
+
+
+@_intrinsic
+def store_first(_typing: Any, array: Any, offset: Any, count: Any, vector: Any) -> Any:
+    """Write only the first `count` lanes."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address = builder.bitcast(_address(context, builder, signature, args), _FLOATS.as_pointer())
+        operands = [args[3], address, _INT(4), _first_lanes(builder, args[2])]
+        _call(builder, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), operands)
+
+    return types.void(array, types.intp, types.intp, _vector), emit
+
+
+@_intrinsic
+def splat(_typing: Any, value: Any) -> Any:
+    """One number in every lane."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        return _repeat(builder, args[0], _FLOATS)
+
+    return _vector(types.float32), emit
+
+
+@_intrinsic
+def load_splat(_typing: Any, array: Any, offset: Any) -> Any:
+    """One element of an array in every lane."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _repeat(builder, builder.load(_address(context, builder, signature, args)), _FLOATS)
+
+    return _vector(array, types.intp), emit
+
+
+@_intrinsic
+def multiply_add(_typing: Any, a: Any, b: Any, c: Any) -> Any:
+    """a * b + c."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        return _call(builder, f"llvm.fmuladd.v{LANES}f32", _FLOATS, list(args))
+
+    return _vector(_vector, _vector, _vector), emit

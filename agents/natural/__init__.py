@@ -1,0 +1,1 @@
+"""Fisher-vector products and the trust-region step."""

@@ -1,0 +1,1 @@
+"""Hydra presets. They hold only what differs from the defaults in the Python signatures."""
