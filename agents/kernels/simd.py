@@ -129,3 +129,44 @@ def multiply_add(_typing: Any, a: Any, b: Any, c: Any) -> Any:
         return _call(builder, f"llvm.fmuladd.v{LANES}f32", _FLOATS, list(args))
 
     return _vector(_vector, _vector, _vector), emit
+
+
+@_intrinsic
+def sum_lanes(_typing: Any, vector: Any) -> Any:
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        name, operands = f"llvm.vector.reduce.fadd.v{LANES}f32", [ir.FloatType()(-0.0), args[0]]
+        return _call(builder, name, ir.FloatType(), operands, fastmath=("reassoc",))
+
+    return types.float32(_vector), emit
+
+
+@_intrinsic
+def transpose_8x8(
+    _typing: Any, source: Any, start: Any, stride: Any, target: Any, to: Any, target_stride: Any
+) -> Any:
+    """Copy the block of `source` at offset `start` to `target` at offset `to`, transposed."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        def floats(first_arg: int, row: int, column: int, count: int) -> Any:
+            array, offset, step = args[first_arg : first_arg + 3]
+            data = context.make_array(signature.args[first_arg])(context, builder, array).data
+            within = builder.add(builder.mul(step, step.type(row)), step.type(column))
+            address = builder.gep(data, [builder.add(offset, within)])
+            return builder.bitcast(address, ir.VectorType(ir.FloatType(), count).as_pointer())
+
+        def shuffle(a: Any, b: Any, lanes: Any) -> Any:
+            return builder.shuffle_vector(a, b, ir.VectorType(_INT, 8)(list(lanes)))
+
+        # Rows i and i + 4 share a register, so that no later shuffle crosses its halves.
+        for column in (0, 4):
+            halves = [builder.load(floats(0, row, column, 4), align=4) for row in range(8)]
+            rows = [shuffle(halves[row], halves[row + 4], range(8)) for row in range(4)]
+            for i, pairs in ((0, (0, 8, 1, 9, 4, 12, 5, 13)), (2, (2, 10, 3, 11, 6, 14, 7, 15))):
+                upper, lower = shuffle(rows[0], rows[1], pairs), shuffle(rows[2], rows[3], pairs)
+                for j, fours in enumerate(
+                    ((0, 1, 8, 9, 4, 5, 12, 13), (2, 3, 10, 11, 6, 7, 14, 15))
+                ):
+                    place = floats(3, column + i + j, 0, 8)
+                    builder.store(shuffle(upper, lower, fours), place, align=4)
+
+    return types.void(source, types.intp, types.intp, target, types.intp, types.intp), emit

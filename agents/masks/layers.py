@@ -6,11 +6,15 @@ only form that survives deepcopy, pickling and TorchRL's weight sync: the hooks 
 """
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+from .sparse_choice import Execution, choose_pattern
+from .sparse_pattern import Pattern
+from .sparse_product import is_traced, sparse_linear
 
 
 class Masked(nn.Module):
@@ -44,8 +48,33 @@ def masked_weights(model: nn.Module) -> Iterator[MaskedWeight]:
 
 
 class MaskedLinear(Masked, nn.Linear):
+    """Runs on its active weights alone when that is faster. See `set_execution`."""
+
+    execution: Execution = "auto"  # on the class, since masking a layer does not run __init__
+
+    def sparse_pattern(self, rows: int) -> Pattern | None:
+        """The current mask's pattern, or None if a batch of `rows` should run dense."""
+        mask = mask_of(self)
+        if mask is None or self.execution == "dense":
+            return None
+        return choose_pattern(self, mask, rows, forced=self.execution == "sparse")
+
     def forward(self, input: Tensor) -> Tensor:
-        return F.linear(input, masked_weight(self), masked_weight(self, "bias"))
+        bias = masked_weight(self, "bias")
+        if not is_traced(input) and input.ndim and input.shape[-1]:
+            pattern = self.sparse_pattern(input.numel() // input.shape[-1])
+            if pattern is not None:
+                return sparse_linear(pattern, self.weight, input, bias)
+        return F.linear(input, masked_weight(self), bias)
+
+
+def set_execution(model: nn.Module, execution: Execution) -> None:
+    """Make the masked linear layers of `model` run "dense", "sparse" or, by default, "auto"."""
+    if execution not in get_args(Execution):
+        raise ValueError(f"execution must be one of {get_args(Execution)}, not {execution!r}")
+    for layer in model.modules():
+        if isinstance(layer, MaskedLinear):
+            layer.execution = execution
 
 
 class _MaskedConvolution(Masked, nn.modules.conv._ConvNd):
