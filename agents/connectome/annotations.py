@@ -1,0 +1,145 @@
+"""Reads what is known of each neuron, from files of its own or from an edge list's columns."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from .cells import holds_numbers, read_ids, read_labels
+from .tables import Column, Table, column_key, pc, read_table
+from .wiring import first_known
+
+# Names as `column_key` gives them. Where a file has several, the earlier one wins.
+_ID = ("rootid", "bodyid", "body", "ptrootid", "skeletonid", "skid", "neuronid", "id", "neuron")
+_PAIR = ("leftid", "rightid")
+FIELDS = {
+    "type": ("primarytype", "celltype", "type", "hemibraintype", "celllabel", "label"),
+    "subclass": ("subclass", "cellsubclass"),
+    "class": ("class", "cellclass"),
+    "superclass": ("superclass",),
+    "flow": ("flow",),
+    "instance": ("instance",),
+    "side": ("side", "somaside", "hemisphere"),
+    "status": ("status",),
+    "region": ("region", "neuropil", "roi", "group"),
+    "notes": ("additionalannotations", "notes"),
+    "transmitter": (
+        *("nttype", "consensusnt", "topnt", "predictednt"),
+        *("transmitter", "neurotransmitter", "nt", "sign", "excitatory"),
+    ),
+}
+
+
+class Annotations(NamedTuple):
+    """One file's labels. Without `ids` they follow the rows of a matrix."""
+
+    path: Path
+    ids: np.ndarray | None
+    fields: dict[str, np.ndarray]
+
+
+def positions(wanted: np.ndarray, ids: np.ndarray) -> np.ndarray:
+    """Where each of `wanted` first stands in `ids`, or -1."""
+    kind = pa.int64() if ids.dtype.kind == "i" else pa.large_string()
+    found = pc.index_in(pa.array(wanted, kind), value_set=pa.array(ids, kind))
+    return found.fill_null(-1).to_numpy()
+
+
+def read_annotations(path: Path, *, numeric_ids: bool) -> Annotations:
+    table = read_table(path, _is_header, split_at_spaces=False)
+    fields = {
+        name: first_known(map(read_labels, columns), len(columns[0].values))
+        for name, keys in FIELDS.items()
+        if (columns := table.find(keys))
+    }
+    id_columns = table.find(_ID)[:1] or table.find(_PAIR)
+    if not id_columns:
+        _check_no_unknown_id(table, has_fields=bool(fields))
+        return Annotations(path, None, fields or {"type": _bare_labels(table)})
+    if not fields:
+        table.refuse(
+            "no column is known as a type or a transmitter, such as 'type', 'class' or "
+            f"'nt_type'. Those found: {table.list_header()}"
+        )
+    parts = [_labels_by_id(column, fields, numeric_ids) for column in id_columns]
+    joined = {name: np.concatenate([labels[name] for _, labels in parts]) for name in parts[0][1]}
+    return Annotations(path, np.concatenate([ids for ids, _ in parts]), joined)
+
+
+def align(source: Annotations, ids: np.ndarray, *, in_file_order: bool) -> dict[str, np.ndarray]:
+    """The labels of `source`, one for each of `ids`."""
+    if source.ids is None:
+        size = len(next(iter(source.fields.values())))
+        if not in_file_order:
+            raise ValueError(f"{source.path} needs an id column, such as 'root_id' or 'bodyId'")
+        first, *rest = source.fields.get("type", [""])
+        if size == len(ids) + 1 and first not in rest:
+            warnings.warn(
+                f"{source.path}: the first line, {first!r}, is taken as a title", stacklevel=2
+            )
+            return {name: labels[1:] for name, labels in source.fields.items()}
+        if size != len(ids):
+            raise ValueError(
+                f"{source.path} has {size} labels and no id column, for {len(ids)} neurons"
+            )
+        return source.fields
+    found = positions(ids, source.ids)
+    if (found < 0).all():
+        raise ValueError(
+            f"none of the ids in {source.path} is in the connectome. Are both from one release?"
+        )
+    return {name: np.append(labels, "")[found] for name, labels in source.fields.items()}
+
+
+def _is_header(cells: Sequence[str]) -> bool:
+    keys = set(map(column_key, cells))
+    return bool(keys & {*_ID, *_PAIR}) and any(keys & set(names) for names in FIELDS.values())
+
+
+def _check_no_unknown_id(table: Table, *, has_fields: bool) -> None:
+    """Labels are taken in order only if no column could be an id that says otherwise."""
+    known = {key for keys in FIELDS.values() for key in keys}
+    others = table.columns if has_fields else table.columns[:-1]
+    for column in others:
+        if column_key(column.name) not in known and not _counts_rows(column):
+            table.refuse(
+                "no column is known as an id, such as 'root_id', 'bodyId' or 'id'. "
+                f"Those found: {table.list_header()}"
+            )
+
+
+def _counts_rows(column: Column) -> bool:
+    return holds_numbers(column) and bool((np.diff(read_ids(column, numbers=True)) == 1).all())
+
+
+def _bare_labels(table: Table) -> np.ndarray:
+    """One label a line, with no header, perhaps behind an index."""
+    *index, column = table.columns
+    headed = not table.header_row or bool(index and not index[0].name.isdigit())
+    return read_labels(column) if headed else np.insert(read_labels(column), 0, column.name)
+
+
+def _labels_by_id(
+    column: Column, fields: dict[str, np.ndarray], numeric_ids: bool
+) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    if (key := column_key(column.name)) in _PAIR:  # one row for a left and a right neuron
+        paired = np.array([text.casefold() not in ("", "no pair") for text in read_labels(column)])
+        rows = np.asarray(column.rows)[paired]
+        column = replace(column, values=column.values.filter(paired), rows=rows)
+        fields = {name: labels[paired] for name, labels in fields.items()}
+        fields["side"] = np.full(len(rows), key.removesuffix("id"), object)
+    ids = read_ids(column, numbers=numeric_ids)
+    first = positions(ids, ids)
+    for name, labels in fields.items():
+        if (differs := labels != labels[first]).any() and key not in _PAIR:
+            at = int(differs.argmax())
+            column.refuse(
+                at,
+                f"{ids[at]} has the {name} {labels[at]!r} here, "
+                f"but {labels[first[at]]!r} in row {column.rows[first[at]]}",
+            )
+    return ids, fields

@@ -1,0 +1,264 @@
+"""Opens a file as a table, however it was saved, and remembers which row each value came from."""
+
+import codecs
+import csv
+import gzip
+import re
+import unicodedata
+import zlib
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute
+import pyarrow.csv
+
+pc: Any = pyarrow.compute  # its functions are generated on import, out of a type checker's sight
+
+MAX_BYTES = 2 * 2**30  # the whole-brain FlyWire and MaleCNS tables are about half of this
+MAX_ROWS = 200_000_000  # MaleCNS, fragments included, has about 152 million
+MAX_COLUMNS = 25_000
+
+_HEAD_LINES = 50
+_SEPARATORS = "\t;,| "
+_ARROW_FORMATS = {b"PAR1": "parquet", b"ARRO": "ipc"}
+
+HeaderTest = Callable[[Sequence[str]], bool]
+
+
+def column_key(name: str) -> str:
+    """A column's name without case, punctuation or a bracketed unit."""
+    name = unicodedata.normalize("NFKC", name).casefold()
+    return re.sub(r"\([^()]*\)\s*$|\[[^\[\]]*\]\s*$|[\W_]", "", name)
+
+
+@dataclass(frozen=True)
+class Column:
+    path: Path
+    name: str
+    values: Any  # an Arrow array
+    rows: Sequence[int] | np.ndarray  # as a spreadsheet numbers them
+
+    def refuse(self, index: int, cause: str) -> NoReturn:
+        raise ValueError(f"{self.path}, row {self.rows[index]}, column {self.name!r}: {cause}")
+
+
+@dataclass(frozen=True)
+class Table:
+    """`header` is the first row that is no title, and may be data if the file has no header."""
+
+    path: Path
+    header: list[str]
+    header_row: int
+    columns: list[Column]
+
+    def find(self, keys: Sequence[str]) -> list[Column]:
+        """The columns that go by one of `keys`, in the order of `keys`."""
+        found = []
+        for key in keys:
+            same = [column for column in self.columns if column_key(column.name) == key]
+            if len(same) > 1:
+                self.refuse(f"there are {len(same)} columns called {same[0].name!r}")
+            found += same
+        return found
+
+    def refuse(self, cause: str) -> NoReturn:
+        raise ValueError(f"{self.path}, row {self.header_row}: {cause}")
+
+    def list_header(self) -> str:
+        names = ", ".join(repr(name[:40]) for name in self.header[:12])
+        return names + (", ..." if len(self.header) > 12 else "")
+
+
+def read_table(path: Path, is_header: HeaderTest, *, split_at_spaces: bool = True) -> Table:
+    """The format is told from the content. Without a header, spaces split cells only if asked."""
+    if path.exists() and not path.is_file():
+        raise ValueError(f"{path} is not a file")
+    _check_bytes(path, path.stat().st_size)
+    with path.open("rb") as file:
+        magic = file.read(4)
+    if magic == b"PK\x03\x04":
+        raise ValueError(f"{path} is a zip archive or a workbook: unpack it, or save it as CSV")
+    try:
+        if magic in _ARROW_FORMATS:
+            return _read_arrow(path, _ARROW_FORMATS[magic])
+        data = _gunzip(path) if magic.startswith(b"\x1f\x8b") else path.read_bytes()
+        return _read_text(path, _as_utf8(path, data), is_header, split_at_spaces)
+    except (pa.ArrowException, OSError, EOFError, zlib.error, csv.Error, UnicodeError) as error:
+        raise ValueError(f"{path} is damaged or cut short: {error}") from None
+
+
+def _check_bytes(path: Path, size: int) -> None:
+    if size > MAX_BYTES:
+        raise ValueError(f"{path} holds more than the limit of {MAX_BYTES:,} bytes")
+
+
+def _check_shape(path: Path, rows: int, columns: int) -> None:
+    if rows > MAX_ROWS:
+        raise ValueError(f"{path} has {rows:,} rows, and the limit is {MAX_ROWS:,}")
+    if columns > MAX_COLUMNS:
+        raise ValueError(f"{path} has {columns:,} columns, and the limit is {MAX_COLUMNS:,}")
+
+
+def _read_arrow(path: Path, kind: str) -> Table:
+    from pyarrow import dataset  # slow to import
+
+    # From an open file, so that the name is never taken for a URL.
+    with pa.OSFile(str(path)) as file:
+        form = dataset.ParquetFileFormat() if kind == "parquet" else dataset.IpcFileFormat()
+        source = form.make_fragment(file)
+        _check_shape(path, source.count_rows(), len(source.physical_schema))
+        table = source.to_table()
+    rows = range(1, table.num_rows + 1)
+    columns = []
+    for name, values in zip(table.column_names, table.columns, strict=True):
+        if name == "__index_level_0__":  # pandas stores an unnamed index last
+            columns.insert(0, Column(path, "", values, rows))
+        else:
+            columns.append(Column(path, name, values, rows))
+    return Table(path, [column.name for column in columns], 0, columns)
+
+
+def _gunzip(path: Path) -> bytes:
+    # Measured before anything is kept, so that an oversized file costs no memory.
+    with gzip.open(path) as file:
+        while file.read(2**22):
+            _check_bytes(path, file.tell())
+        file.seek(0)
+        return file.read()
+
+
+def _as_utf8(path: Path, data: bytes) -> bytes:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        data = data.decode("utf-16").encode()
+    elif not data.isascii():
+        try:
+            data = data.decode("utf-8-sig").encode()
+        except UnicodeDecodeError:
+            data = data.decode("cp1252", errors="replace").encode()
+    if b"\0" in data[:4096]:
+        raise ValueError(f"{path} holds NUL bytes, so it is not text, gzip, Parquet or Feather")
+    return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+
+
+def _read_text(path: Path, data: bytes, is_header: HeaderTest, split_at_spaces: bool) -> Table:
+    head = _first_lines(path, data)
+    separator, start = _find_header(head, is_header) or _find_grid(head, split_at_spaces)
+    header = _split(head[start], separator)
+    following = next((_split(head[row], separator) for row in head if row > start), header)
+    if len(following) == len(header) + 1:  # R names no index column; others end rows on a separator
+        header = ["", *header] if following[-1] else [*header, ""]
+    elif header[len(following) :] == [""]:
+        header.pop()
+    _check_shape(path, data.count(b"\n"), len(header))
+    if separator == " ":
+        data = _single_spaces(data)
+    values, rows = _parse_rows(path, data, separator, start, len(header))
+    columns = [Column(path, name, cells, rows) for name, cells in zip(header, values, strict=True)]
+    columns = [c for c in columns if c.name or pc.any(pc.not_equal(c.values, "")).as_py()]
+    return Table(path, [column.name for column in columns], start, columns)
+
+
+def _first_lines(path: Path, data: bytes) -> dict[int, str]:
+    """The first lines that hold anything, by row number."""
+    head, row, position = {}, 1, 0
+    for match in re.finditer(rb"(?m)^.*?[^\s,;|\"].*", data[: 2**24]):
+        row += data.count(b"\n", position, match.start())
+        position = match.start()
+        head[row] = match.group().decode(errors="ignore")
+        if len(head) == _HEAD_LINES:
+            break
+    if not head:
+        raise ValueError(f"{path} is empty")
+    return head
+
+
+def _split(line: str, separator: str) -> list[str]:
+    line = line.strip() if separator == " " else line
+    cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+    return [cell.strip() for cell in cells]
+
+
+def _find_header(head: dict[int, str], is_header: HeaderTest) -> tuple[str, int] | None:
+    for row, line in head.items():
+        for separator in _SEPARATORS:
+            cells = _split(line, separator) if separator in line else []
+            # A title may name columns too, but its separator is seldom that of the next line.
+            below = next((head[later] for later in head if later > row), line)
+            if 1 < len(cells) < 500 and separator in below and is_header(cells):
+                return separator, row
+    return None
+
+
+def _find_grid(head: dict[int, str], split_at_spaces: bool) -> tuple[str, int]:
+    """The separator that most lines use, and the first line that is about as wide as they are."""
+    head = {row: line for row, line in head.items() if not re.match("# |sep=", line)} or head
+    for separator in _SEPARATORS if split_at_spaces else _SEPARATORS.strip(" "):
+        if 2 * sum(separator in line.strip(" ") for line in head.values()) > len(head):
+            lines = {row: _split(line, separator) for row, line in head.items()}
+            width = Counter(map(len, reversed(lines.values()))).most_common(1)[0][0]
+            fitting = (row for row, cells in lines.items() if not _is_title(cells, width))
+            return separator, next(fitting, min(head))
+    return "\t", min(head)
+
+
+def _is_title(cells: list[str], width: int) -> bool:
+    filled = [cell for cell in cells if cell]
+    has_words = 2 * sum(bool(re.search(r"[^\W\d_eE]", cell)) for cell in filled) >= len(filled)
+    return has_words and not max(min(2, width), width - 2) <= len(filled) <= width
+
+
+def _single_spaces(data: bytes) -> bytes:
+    while b"  " in data:
+        data = data.replace(b"  ", b" ")
+    return data.replace(b"\n ", b"\n").replace(b" \n", b"\n").strip(b" ")
+
+
+def _parse_rows(
+    path: Path, data: bytes, separator: str, start: int, width: int
+) -> tuple[list[Any], np.ndarray]:
+    """The cells below row `start`, as text, and their row numbers. Blank rows are left out."""
+    skipped, ragged = [], []
+
+    def judge(row: Any) -> str:
+        harmless = row.text.startswith("#") or not row.text.strip(_SEPARATORS + '"')
+        (skipped if harmless else ragged).append(row)
+        return "skip" if harmless else "error"
+
+    names = [str(index) for index in range(width)]
+    offset = 0
+    for _ in range(start):
+        offset = data.find(b"\n", offset) + 1 or len(data)
+    try:
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(memoryview(data)[offset:] or b"\n"),
+            # One thread, because Arrow numbers rows only then.
+            pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=2**26),
+            pyarrow.csv.ParseOptions(
+                delimiter=separator,
+                newlines_in_values=True,
+                ignore_empty_lines=False,
+                invalid_row_handler=judge,
+            ),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+        )
+    except pa.ArrowInvalid:
+        if not ragged:
+            raise
+        raise ValueError(
+            f"{path}, row {start + ragged[0].number}: it has {ragged[0].actual_columns} cells, "
+            f"but row {start} has {width}"
+        ) from None
+    rows = np.delete(np.arange(table.num_rows + len(skipped)), [r.number - 1 for r in skipped])
+    columns = [pc.utf8_trim(cells, ' \t\xa0"') for cells in table.columns]
+    filled = np.zeros(table.num_rows, bool)
+    for cells in columns:
+        if not filled.all():
+            filled |= pc.not_equal(cells, "").to_numpy()
+    if not filled.all():
+        columns, rows = [cells.filter(filled) for cells in columns], rows[filled]
+    return columns, rows + start + 1

@@ -1,0 +1,165 @@
+"""A connectome in memory, and the one way in which its neurons are chosen."""
+
+import difflib
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from .controls import random_like, shuffle_edges
+
+Neurons = int | str | Iterable[int | str]
+
+TYPE_FIELDS = ("type", "subclass", "class", "superclass", "flow")  # finest first
+
+# Glutamate inhibits in the fly's brain. Modulators count as excitatory, as in Shiu et al. (2024).
+_EXCITATORY = "ach acetylcholine cholinergic da dopamine ser 5ht serotonin oct oa octopamine"
+_INHIBITORY = "gaba gabaergic glut glu glutamate glutamatergic his hist histamine"
+_SIGNS = {
+    **dict.fromkeys([*_EXCITATORY.split(), "excitatory", "1", "1.0"], 1),
+    **dict.fromkeys([*_INHIBITORY.split(), "inhibitory", "-1", "-1.0"], -1),
+}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Connectome:
+    """Neurons and the synapses between them.
+
+    `counts[i, j]` is the number of synapses from `ids[i]` on to `ids[j]`. `annotations` maps a
+    field, such as "type" or "transmitter", to one string a neuron, empty where it is not known.
+    """
+
+    ids: np.ndarray
+    counts: Any  # a scipy.sparse.csr_array
+    annotations: Mapping[str, np.ndarray] = field(default_factory=dict, kw_only=True)
+
+    def __post_init__(self) -> None:
+        ids = np.asarray(self.ids)
+        if ids.ndim != 1 or ids.dtype.kind not in "iuUO" or len(set(ids.tolist())) < len(ids):
+            raise ValueError("ids must be a list of distinct whole numbers or names")
+        counts: Any = sparse.csr_array(self.counts, copy=True)
+        counts.sum_duplicates()
+        counts.eliminate_zeros()
+        if counts.shape != (len(ids), len(ids)):
+            raise ValueError(f"counts has shape {counts.shape}, but there are {len(ids)} ids")
+        if not (np.isfinite(counts.data) & (counts.data > 0)).all():
+            raise ValueError("counts must be finite and not negative")
+        annotations = {name: np.asarray(text, object) for name, text in self.annotations.items()}
+        for name, text in annotations.items():
+            if text.shape != ids.shape or not all(isinstance(label, str) for label in text):
+                raise ValueError(f"the annotation {name!r} needs one string for each id")
+        object.__setattr__(self, "ids", ids.astype(np.int64 if ids.dtype.kind in "iu" else str))
+        object.__setattr__(self, "counts", counts)
+        object.__setattr__(self, "annotations", annotations)
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __repr__(self) -> str:
+        return f"Connectome({len(self):,} neurons, {self.counts.nnz:,} connections)"
+
+    @property
+    def types(self) -> np.ndarray:
+        """Each neuron's finest known type, or ""."""
+        return first_known([self.annotations.get(name) for name in TYPE_FIELDS], len(self))
+
+    @property
+    def signs(self) -> np.ndarray:
+        """+1 for an excitatory neuron, -1 for an inhibitory one, 0 for an unknown transmitter."""
+        names = self.annotations.get("transmitter", [""] * len(self))
+        return np.array([_SIGNS.get(name.casefold(), 0) for name in names], np.int8)
+
+    def find(self, neurons: Neurons) -> np.ndarray:
+        """The positions, in order, of the neurons that match any of `neurons`.
+
+        Each is an id, a type ("EPG"), a pattern ("KC*"), a field and its value ("side=left"), or
+        several of these joined by "&". One that matches nothing is an error.
+        """
+        return find_neurons(self.ids, self.annotations, neurons)
+
+    def select(self, neurons: Neurons | None = None, *, min_count: float = 0) -> "Connectome":
+        """The chosen neurons, and the connections among them with at least `min_count` synapses."""
+        check_min_count(min_count)
+        kept = np.arange(len(self)) if neurons is None else self.find(neurons)
+        counts = self.counts[kept][:, kept]
+        counts.data[counts.data < min_count] = 0
+        annotations = {name: text[kept] for name, text in self.annotations.items()}
+        return Connectome(self.ids[kept], counts, annotations=annotations)
+
+    def shuffled(self, *, seed: int = 0) -> "Connectome":
+        """A control in which every neuron keeps its numbers of inputs and outputs."""
+        return replace(self, counts=shuffle_edges(self.counts, np.random.default_rng(seed)))
+
+    def randomised(self, *, seed: int = 0) -> "Connectome":
+        """A control with the same counts at random places."""
+        return replace(self, counts=random_like(self.counts, np.random.default_rng(seed)))
+
+
+def check_min_count(min_count: Any) -> None:
+    if not isinstance(min_count, int | float | np.number) or not min_count >= 0:
+        raise ValueError(f"min_count must be a number that is not negative, not {min_count!r}")
+
+
+def first_known(columns: Iterable[np.ndarray | None], size: int) -> np.ndarray:
+    labels = np.full(size, "", object)
+    for column in columns:
+        if column is not None:
+            labels = np.where(labels == "", column, labels)
+    return labels
+
+
+def as_list(choice: Any) -> list[Any]:
+    return [choice] if isinstance(choice, str) or not isinstance(choice, Iterable) else list(choice)
+
+
+def find_neurons(
+    ids: np.ndarray, annotations: Mapping[str, np.ndarray], neurons: Neurons
+) -> np.ndarray:
+    position = {str(name): index for index, name in enumerate(ids.tolist())}
+    chosen = np.zeros(len(ids), bool)
+    for choice in as_list(neurons):
+        if isinstance(choice, bool) or not isinstance(choice, int | str | np.integer):
+            raise ValueError(f"neurons are chosen by whole-number id or by name, not by {choice!r}")
+        if str(choice) in position:
+            chosen[position[str(choice)]] = True
+        elif isinstance(choice, str):
+            chosen |= _match_choice(ids, annotations, choice)
+        else:
+            raise ValueError(f"no neuron has the id {choice}")
+    return np.flatnonzero(chosen)
+
+
+def _match_choice(ids: np.ndarray, annotations: Mapping[str, np.ndarray], choice: str) -> Any:
+    types = [annotations[name] for name in TYPE_FIELDS if name in annotations]
+    types += [ids] if ids.dtype.kind != "i" else []
+    whole = np.any([labels == choice for labels in types], axis=0)  # a type may hold & or =
+    if choice and whole.any():
+        return whole
+    matches = np.ones(len(ids), bool)
+    for term in choice.split("&"):
+        name, _, pattern = (part.strip() for part in term.rpartition("="))
+        if name and name not in annotations:
+            fields = ", ".join(sorted(annotations)) or "none"
+            raise ValueError(f"{choice!r} asks for the field {name!r}. Those known: {fields}")
+        if not name and not types:
+            raise ValueError(f"no neuron matches {choice!r}: no types are known. Give annotations")
+        labels = np.stack([annotations[name]] if name else types)
+        matches &= match_labels(labels, pattern, "neuron").any(axis=0)
+    if not matches.any():
+        raise ValueError(f"no neuron matches all parts of {choice!r}")
+    return matches
+
+
+def match_labels(labels: np.ndarray, pattern: str, noun: str) -> np.ndarray:
+    """Where `labels` fit `pattern`, in which only * is special."""
+    known = set(labels.ravel().tolist()) - {""}
+    expression = ".*".join(map(re.escape, re.sub(r"\*+", "*", pattern).split("*")))
+    # Case counts if it can: Dm1 and DM1 are different cells.
+    for flags in (re.DOTALL, re.DOTALL | re.IGNORECASE):
+        if fitting := set(filter(re.compile(expression, flags).fullmatch, known)):
+            return np.frompyfunc(fitting.__contains__, 1, 1)(labels).astype(bool)
+    nearest = difflib.get_close_matches(pattern, sorted(known), n=8, cutoff=0)
+    raise ValueError(f"no {noun} matches {pattern!r}. The nearest: {', '.join(nearest) or 'none'}")
