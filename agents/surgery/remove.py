@@ -1,0 +1,49 @@
+"""Removes units from a layer of any model."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+from torch.nn.utils import prune
+from torch.optim import Optimizer
+
+from .anatomy import anatomy_of
+from .cuts import Cut, as_optimizers, commit_cuts, keep_mask
+from .plan import Planner
+from .replace import Model, find_module
+
+
+def remove_units(
+    model: Model,
+    name: str,
+    indices: Iterable[int] | int,
+    *,
+    example_inputs: Any,
+    optimizers: Iterable[Optimizer] = (),
+) -> Model:
+    """Remove the outputs `indices` of the layer `name`, and all that depends on them, in place.
+
+    The model then computes what it did with those units silenced. `example_inputs` is its one
+    argument, a tuple of arguments or a dict of keyword arguments. Shrunken layers get new
+    parameters, which `optimizers` take over with their surviving moments. All gradients are
+    cleared. A request that can't be met raises a ValueError and changes nothing. Returns `model`.
+    """
+    optimizers = as_optimizers(optimizers)
+    layer = find_module(model, name)
+    if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
+        raise ValueError("the model has lazy layers with no size yet: run it once first")
+    if prune.is_pruned(model):
+        raise ValueError(
+            "the model holds hooks of torch.nn.utils.prune: call apply_masks(model) first, "
+            "which adopts their masks"
+        )
+    anatomy = anatomy_of(layer)
+    if anatomy is None:
+        raise ValueError(
+            f"{name!r} is a {type(layer).__name__}, which is not supported. Units can be removed "
+            "from linear, convolution (plain or depthwise), batch norm, embedding and recurrent "
+            "layers that have their stock forward method and parameters"
+        )
+    request = Cut(anatomy.outputs, keep_mask(indices, anatomy.outputs.size, name))
+    commit_cuts(model, Planner(model, example_inputs).plan(request), optimizers)
+    return model

@@ -1,0 +1,69 @@
+"""The graph of units that can only be removed together."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+NO_UNIT = 0
+"""The label of a value that belongs to no unit. Units are positive, and obstacles negative."""
+
+
+class Ties:
+    """Ties units to one another, and to obstacles: the reasons why a unit can't be removed."""
+
+    def __init__(self, obstacles: Iterable[str] = ()) -> None:
+        self.obstacles = {reason: -1 - place for place, reason in enumerate(obstacles)}
+        self.neighbours: dict[int, set[int]] = defaultdict(set)
+
+    def obstacle(self, reason: str) -> Tensor:
+        return torch.tensor(
+            self.obstacles.setdefault(reason, -1 - len(self.obstacles)), device="cpu"
+        )
+
+    def reason(self, obstacle: int) -> str:
+        return list(self.obstacles)[-1 - obstacle]
+
+    def tie(self, first: Tensor, second: Tensor) -> None:
+        """Tie two label tensors element by element. They broadcast."""
+        first, second = torch.broadcast_tensors(condensed(first), condensed(second))
+        labelled = (first != NO_UNIT) & (second != NO_UNIT)
+        for a, b in set(zip(first[labelled].tolist(), second[labelled].tolist(), strict=True)):
+            for unit, other in ((a, b), (b, a)):
+                if unit > 0:
+                    self.neighbours[unit].add(other)
+
+    def block(self, labels: Tensor, reason: str) -> None:
+        self.tie(labels, self.obstacle(reason))
+
+    def reach(self, units: Iterable[int]) -> Iterator[int]:
+        """`units` and all that is tied to them, nearest first."""
+        queue = list(units)
+        seen = set(queue)
+        for label in queue:
+            yield label
+            found = self.neighbours.get(label, set()) - seen
+            seen |= found
+            queue += sorted(found)
+
+    def broken_in(self, other: "Ties", removed: set[int]) -> bool:
+        """Whether some unit that stays has lost, in `other`, something that it was tied to."""
+        groups: dict[int, set[int]] = {}
+        for unit, tied in self.neighbours.items():
+            if unit not in groups:
+                group = set(other.reach([unit]))
+                groups.update(dict.fromkeys(group, group))
+            if unit not in removed and not tied <= groups[unit]:
+                return True
+        return False
+
+
+def condensed(labels: Tensor) -> Tensor:
+    """`labels` with length 1 along each dimension on which they do not vary."""
+    for dim, length in enumerate(labels.shape):
+        if length > 1:
+            first = labels.narrow(dim, 0, 1)
+            if labels.stride(dim) == 0 or bool((labels == first).all()):
+                labels = first
+    return labels

@@ -1,0 +1,168 @@
+"""Runs a model on example inputs, and records which units meet which."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils.weak import WeakIdKeyDictionary
+
+from .anatomy import Anatomy, Units
+from .operations import LEAKING, Call, assigned_labels, name_of, result_labels, tensors_in
+from .sandbox import cuda_devices, random_state
+from .ties import NO_UNIT, Ties
+
+
+class Observed(NamedTuple):
+    values: Tensor
+    labels: Tensor
+
+
+class Trace(TorchFunctionMode):
+    """One run of a model. `numbers` gives the labels of the units of the layers in `anatomies`."""
+
+    def __init__(
+        self, anatomies: Sequence[Anatomy], numbers: Mapping[Units, Tensor], ties: Ties
+    ) -> None:
+        super().__init__()
+        self.anatomies, self.numbers, self.ties = anatomies, numbers, ties
+        self.called: set[nn.Module] = set()
+        self.observed: list[Observed] = []
+        """The output of each layer and of the model, up to the first random draw."""
+        self.states: dict[int, Units] = {}
+        """The example inputs that are the state of a recurrent layer, by their place."""
+        self._labels = WeakIdKeyDictionary()
+        self._input_places: dict[int, int] = {}
+        self._inside_layer = False
+        self._module = "the model"
+
+    def run(
+        self,
+        model: nn.Module,
+        example_inputs: Any,
+        kept_state: Mapping[int, Tensor],
+        training: bool,
+    ) -> None:
+        """Call this in a sandbox. `kept_state` slices the last axis of the inputs at its keys."""
+        anatomies = {anatomy.outputs.layer: anatomy for anatomy in self.anatomies}
+        for name, module in model.named_modules():
+            # Stock layers take the same path in both modes, and batch norm may reject one sample.
+            module.training = training and not type(module).__module__.startswith("torch.nn.")
+            if module in anatomies:
+                watch = partial(self._call_layer, anatomies[module])
+            else:
+                kind = type(module).__name__
+                watch = partial(self._call_module, f"{name!r} ({kind})" if name else kind)
+            vars(module)["forward"] = partial(watch, module.forward)
+        for path, tensor in (*model.named_parameters(), *model.named_buffers()):
+            self._label(tensor, self.ties.obstacle(f"meet {path!r}, which can't be shrunk"))
+        inputs = self._prepare(example_inputs, kept_state)
+        self._devices = cuda_devices(model)
+        self._random_state = random_state(self._devices)
+        with self:
+            if type(inputs) is dict:
+                output = model(**inputs)
+            else:
+                output = model(*inputs) if type(inputs) in (tuple, list) else model(inputs)
+        self._observe(output)
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if self._inside_layer:
+            return func(*args, **kwargs)
+        # Looked up first, because an operation in place may change the shape of its operand.
+        before = {id(tensor): self._labels_of(tensor) for tensor in tensors_in(args, kwargs)}
+        result = func(*args, **kwargs)
+        call = Call(
+            name_of(func),
+            self._module,
+            func,
+            args,
+            kwargs,
+            result,
+            lambda t: before[id(t)],
+            self.ties,
+        )
+        if call.name == "setitem":
+            self._label(args[0], assigned_labels(call))
+        elif (results := tensors_in(result)) or call.name in LEAKING:
+            for tensor, labels in zip(results, result_labels(call), strict=True):
+                self._label(tensor, labels)
+        return result
+
+    def _prepare(self, example_inputs: Any, kept_state: Mapping[int, Tensor]) -> Any:
+        leaves, structure = tree_flatten(example_inputs)
+        for place, leaf in enumerate(leaves):
+            if isinstance(leaf, Tensor):
+                leaves[place] = (
+                    leaf[..., kept_state[place]] if place in kept_state else leaf.clone()
+                )
+                label = self.ties.obstacle(f"are tied to the model's input {place}")
+                self._input_places[int(label)] = place
+                self._label(leaves[place], label)
+        return tree_unflatten(leaves, structure)
+
+    def _call_module(
+        self, title: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        outer, self._module = self._module, title
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            self._module = outer
+
+    def _call_layer(
+        self, anatomy: Anatomy, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        self._inside_layer = True
+        try:
+            output = forward(*args, **kwargs)
+            self._follow_layer(anatomy, args, kwargs, output)
+            return output
+        finally:
+            self._inside_layer = False
+
+    def _follow_layer(
+        self, anatomy: Anatomy, args: Sequence[Any], kwargs: dict[str, Any], output: Any
+    ) -> None:
+        def numbers(units: Units, tensor: Tensor) -> Tensor:
+            dim = anatomy.unit_dim % tensor.ndim
+            once = self.numbers[units]  # a bidirectional output holds them twice
+            return once.repeat(tensor.shape[dim] // len(once)).view(
+                -1, *[1] * (tensor.ndim - 1 - dim)
+            )
+
+        self.called.add(anatomy.outputs.layer)
+        source = tensors_in(args, kwargs.get("input"), kwargs)[0]
+        if anatomy.inputs:
+            self.ties.tie(self._labels_of(source), numbers(anatomy.inputs, source))
+        for state in tensors_in(args[1:], kwargs.get("hx")) if anatomy.recurrent else []:
+            labels = self._labels_of(state)
+            place = self._input_places.get(int(labels.min()))
+            if place is not None and labels.min() == labels.max():
+                self.states[place] = anatomy.outputs
+            else:
+                self.ties.tie(labels, numbers(anatomy.outputs, state))
+        for tensor in tensors_in(output):
+            if tensor.is_floating_point():  # a packed sequence also holds its lengths
+                self._label(tensor, numbers(anatomy.outputs, tensor))
+        self._observe(output)
+
+    def _observe(self, output: Any) -> None:
+        # Noise of another shape is other noise, so nothing after a draw can be compared.
+        if torch.equal(random_state(self._devices), self._random_state):
+            self.observed += [Observed(t.clone(), self._labels_of(t)) for t in tensors_in(output)]
+
+    def _label(self, tensor: Tensor, labels: Tensor) -> None:
+        self._labels[tensor] = labels.expand(tensor.shape)
+
+    def _labels_of(self, tensor: Tensor) -> Tensor:
+        labels = self._labels.get(tensor)
+        if labels is None or labels.shape != tensor.shape:
+            return torch.tensor(NO_UNIT, device="cpu").expand(tensor.shape)
+        return labels
