@@ -3,8 +3,9 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+from dataclasses import dataclass, fields
+from numbers import Integral, Real
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self, get_args, get_origin
 
 import numba
 import numpy as np
@@ -52,6 +53,18 @@ class Task(ABC):
     action_size: ClassVar[int]
     evaluation_episodes: ClassVar[int] = 256
     has_forced_steps: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        """Refuse settings of the wrong type. Extend it with `require` to check their ranges."""
+        for field in fields(self):
+            name, kind, value = field.name, field.type, getattr(self, field.name)
+            if get_origin(kind) is Literal and value not in get_args(kind):
+                choices = ", ".join(map(str, get_args(kind)))
+                raise ValueError(f"unknown {name} {value!r}: choose from {choices}")
+            if kind is int and (isinstance(value, bool) or not isinstance(value, Integral)):
+                raise ValueError(f"{name} must be a whole number, not {value!r}")
+            if kind is bool and not isinstance(value, bool):
+                raise ValueError(f"{name} must be true or false, not {value!r}")
 
     @property
     @abstractmethod
@@ -113,7 +126,7 @@ class Task(ABC):
     def require(self, name: str, low: float, high: float = math.inf) -> None:
         """Refuse a setting that is not a finite number in [low, high]."""
         value = getattr(self, name)
-        is_number = isinstance(value, int | float) and not isinstance(value, bool)
+        is_number = isinstance(value, Real) and not isinstance(value, bool)
         if not (is_number and math.isfinite(value) and low <= value <= high):
             wanted = f"at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
             raise ValueError(f"{name} must be a number {wanted}, not {value!r}")
@@ -123,3 +136,13 @@ def compiled(function: Callable[..., Any]) -> Any:
     """Compile a step kernel with Numba, and cache it on disk."""
     exact_enough = {"contract", "reassoc", "nsz"}
     return numba.njit(cache=True, nogil=True, error_model="numpy", fastmath=exact_enough)(function)
+
+
+def wrap_angle(angle: Tensor) -> Tensor:
+    """The same direction, in [−π, π]."""
+    return angle - math.tau * (angle / math.tau).round()
+
+
+def normal(uniform: Tensor) -> Tensor:
+    """Standard normal draws, made from uniform ones."""
+    return math.sqrt(2.0) * (2.0 * uniform - 1.0).clamp(min=-1.0 + 1e-7).erfinv()

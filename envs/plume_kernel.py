@@ -1,0 +1,146 @@
+"""The plume's step for the CPU. It mirrors `plume_model`, function by function."""
+
+import math
+
+import numpy as np
+from numpy import float32 as f32
+
+from . import plume_model as m
+from .plume_bank import CELL, FRAMES, PUFF_GROWTH, PUFF_RADIUS, STEP_SECONDS, WIND_SPEED, Bank
+from .task import compiled
+
+
+@compiled
+def step(
+    state: np.ndarray,
+    action: np.ndarray,
+    noise: np.ndarray,
+    observation: np.ndarray,
+    reward: np.ndarray,
+    flags: np.ndarray,
+    bank: Bank[np.ndarray],
+    speed: float,
+    turn: float,
+    log_odour: bool,
+) -> None:
+    distance_before = np.sqrt(state[:, m.X] ** 2 + state[:, m.Y] ** 2)
+    stray_before = state[:, m.STRAY].copy()
+    _move(state, action, observation, bank.wind, speed, turn)
+    sense(state, bank)
+    _observe(state, observation, log_odour)
+    for i in range(len(state)):
+        distance = math.sqrt(state[i, m.X] ** 2 + state[i, m.Y] ** 2)
+        progress = m.REWARD_PER_METRE * (distance_before[i] - distance)
+        home, strayed = distance <= m.HOME_RADIUS, stray_before[i] > 0.0
+        total = m.HOME_REWARD if home else -m.STEP_COST
+        total += progress if state[i, m.ODOUR] > 0.0 else min(progress, 0.0) - m.NO_ODOUR_COST
+        if strayed:
+            penalty = m.REWARD_PER_METRE * distance + stray_before[i]
+            total -= 2.0 * penalty if state[i, m.X] < 0.0 else penalty
+        reward[i] = total
+        flags[0, i] = home or strayed
+        flags[1, i] = state[i, m.STEPS] >= m.EPISODE_STEPS and not (home or strayed)
+        flags[2, i] = home
+
+
+@compiled
+def _move(
+    state: np.ndarray,
+    action: np.ndarray,
+    observation: np.ndarray,
+    wind: np.ndarray,
+    speed: float,
+    turn: float,
+) -> None:
+    """Also fills in the observed wind, which needs the same sine and cosine."""
+    for i in range(len(state)):
+        history, frame, mirror = (
+            int(state[i, m.HISTORY]),
+            int(state[i, m.FRAME]),
+            state[i, m.MIRROR],
+        )
+        wind_x, wind_y = wind[history, frame, 0], wind[history, frame, 1] * mirror
+        heading = f32(state[i, m.HEADING] + turn * STEP_SECONDS * action[i, 1])
+        cos, sin, airspeed = math.cos(heading), math.sin(heading), 0.5 * speed * (action[i, 0] + 1)
+        state[i, m.X] += STEP_SECONDS * (airspeed * cos + wind_x)
+        state[i, m.Y] += STEP_SECONDS * (airspeed * sin + wind_y)
+        state[i, m.HEADING], state[i, m.SPEED], state[i, m.TURN] = heading, airspeed, action[i, 1]
+        state[i, m.STEPS] += 1
+        state[i, m.FRAME] = frame = min(frame + 1, FRAMES - 1)
+        across = airspeed * (wind_x * sin - wind_y * cos) / WIND_SPEED
+        state[i, m.CROSSWIND] = (1 - m.CROSSWIND_LEAK) * state[
+            i, m.CROSSWIND
+        ] + STEP_SECONDS * across
+        wind_x, wind_y = wind[history, frame, 0], wind[history, frame, 1] * mirror
+        observation[i, 0] = wind_x * cos + wind_y * sin - airspeed
+        observation[i, 1] = wind_y * cos - wind_x * sin
+
+
+@compiled
+def sense(state: np.ndarray, bank: Bank[np.ndarray]) -> None:
+    birth, lot, wander, born, oldest, _, drift, birth_drift, first_puff = bank
+    last_cell = first_puff.shape[1] - 1
+    for i in range(len(state)):
+        history, frame = np.uint64(state[i, m.HISTORY]), np.uint64(state[i, m.FRAME])
+        first, end = oldest[history, frame], born[frame]
+        # The fly is inside a puff whose drift at birth is within one radius of this point.
+        x = drift[history, frame, 0] - state[i, m.X]
+        y = drift[history, frame, 1] - state[i, m.Y] * state[i, m.MIRROR]
+        now, keep = f32(STEP_SECONDS) * state[i, m.FRAME], state[i, m.KEEP]
+        growth = f32(PUFF_GROWTH) * state[i, m.DIFFUSION]
+
+        cell = _clip(int(x * f32(1 / CELL)), 0, last_cell)
+        level = _clip(first_puff[history, cell], first, end - 1)
+        # Older puffs are wider, by up to 4% of their distance in the slowest wind.
+        reach = int((PUFF_RADIUS + growth * (now - birth[level])) * (1.05 / CELL) + 1.2)
+        low = max(first_puff[history, max(cell - reach, 0)], first)
+        high = min(first_puff[history, min(cell + reach + 1, last_cell)], end)
+
+        odour = f32(0.0)
+        for puff in range(np.uint64(low), np.uint64(max(low, high))):
+            radius = f32(PUFF_RADIUS) + growth * (now - birth[puff])
+            dx = x - birth_drift[history, 0, puff]
+            dy = y - birth_drift[history, 1, puff] + wander[frame, puff]
+            inside = (abs(dx) < radius) & (abs(dy) < radius) & (lot[puff] < keep)
+            odour += f32(inside) / (radius * radius * radius)
+        odour *= f32(PUFF_RADIUS**3) * state[i, m.GAIN]
+        state[i, m.ODOUR] = min(odour, f32(1.0)) if odour > m.THRESHOLD else f32(0.0)
+
+        # Nearly always, the puff level with the fly already shows that it has not strayed.
+        nearest, puff = f32(np.inf), level
+        for sampled in range(m.STRAY_SAMPLE + 1):
+            dx = x - birth_drift[history, 0, puff]
+            dy = y - birth_drift[history, 1, puff] + wander[frame, puff]
+            nearest = min(nearest, dx * dx + dy * dy)
+            if nearest <= m.STRAY_LIMIT**2:
+                nearest = f32(0.0)
+                break
+            puff = first + sampled * (end - first) // m.STRAY_SAMPLE
+        state[i, m.STRAY] = math.sqrt(nearest)
+
+
+@compiled
+def _observe(state: np.ndarray, observation: np.ndarray, log_odour: bool) -> None:
+    for i in range(len(state)):
+        odour = state[i, m.ODOUR]
+        smelt = f32(odour > 0.0)
+        state[i, m.RECENT_ODOUR] += m.RECENT_LEAK * (smelt - state[i, m.RECENT_ODOUR])
+        state[i, m.PAST_ODOUR] += m.PAST_LEAK * (smelt - state[i, m.PAST_ODOUR])
+        gap = min(state[i, m.SINCE_ODOUR] + STEP_SECONDS, m.LONGEST_GAP)
+        state[i, m.SINCE_ODOUR] = (1 - smelt) * gap
+        state[i, m.CROSSWIND] *= 1 - smelt
+        if log_odour:
+            odour = f32(m.LOG_SCALE) * math.log(f32(1.0) + odour * f32(1 / m.THRESHOLD))
+        observation[i, 2] = odour
+        if observation.shape[1] > 3:
+            observation[i, 3] = state[i, m.RECENT_ODOUR]
+            observation[i, 4] = state[i, m.PAST_ODOUR]
+            observation[i, 5] = state[i, m.SINCE_ODOUR]
+            observation[i, 6] = state[i, m.SPEED]
+            observation[i, 7] = state[i, m.TURN]
+            observation[i, 8] = state[i, m.CROSSWIND]
+
+
+@compiled
+def _clip(value: int, low: int, high: int) -> int:
+    return min(max(value, low), high)
