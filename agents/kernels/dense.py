@@ -1,0 +1,199 @@
+"""Matrix products and activations for small layers.
+
+The products match torch's in speed on large batches. They are here because the LSTM loops call them
+at every time step without returning to Python, and because their results do not depend on the
+number of threads.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numba import prange
+from numba.extending import intrinsic
+from numpy import float32 as f32
+from torch import Tensor
+
+from .launch import Threaded, compiled_for, inlined, kernel, share
+from .simd import LANES, load_first, load_splat, multiply_add, splat, store_first
+
+TILE_ROWS = 6  # six vectors of sums and one of weights fill the registers of AVX2
+BLOCK_ROWS = 8 * TILE_ROWS  # rows handled together, so that they stay in the first-level cache
+_LARGEST_LAYER = 1 << 17  # weights; above this, packing pays and torch's product takes over
+_NOTHING = np.zeros((0, 0), f32)
+
+
+def affine(inputs: Tensor, matrix: Tensor, start: Tensor | None = None) -> Tensor:
+    """`start + inputs @ matrix`, where `start` is a row or has the result's shape."""
+    if not (compiled_for(inputs) and matrix.numel() <= _LARGEST_LAYER):
+        return inputs @ matrix if start is None else torch.addmm(start, inputs, matrix)
+    a, b = inputs.contiguous().numpy(), matrix.contiguous().numpy()
+    first = _NOTHING if start is None else start.contiguous().numpy().reshape(-1, b.shape[1])
+    out = np.empty((a.shape[0], b.shape[1]), f32)
+    _affine(len(a) * b.size, first, a, b, out)
+    return torch.from_numpy(out)
+
+
+def transposed(weight: Tensor) -> Tensor:
+    """`weight.T`, laid out as `affine` reads it fastest."""
+    return weight.T.contiguous() if weight.numel() <= _LARGEST_LAYER else weight.T
+
+
+def affine_gradients(d_outputs: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor]:
+    """The gradients of a linear layer's weight, `d_outputs.T @ inputs`, and of its bias."""
+    if not (compiled_for(inputs) and d_outputs.shape[1] * inputs.shape[1] <= _LARGEST_LAYER):
+        return d_outputs.T @ inputs, d_outputs.sum(0)
+    d, x = d_outputs.contiguous().numpy(), inputs.contiguous().numpy()
+    weight, bias = np.zeros((d.shape[1], x.shape[1]), f32), np.zeros(d.shape[1], f32)
+    _affine_gradients(len(x) * weight.size, d, x, weight, bias)
+    return torch.from_numpy(weight), torch.from_numpy(bias)
+
+
+def tanh(inputs: Tensor) -> Tensor:
+    if not compiled_for(inputs):
+        return inputs.tanh()
+    if not inputs.is_contiguous():
+        # Sparse layers hand over transposed views, and want them back.
+        return tanh(inputs.mT).mT if inputs.mT.is_contiguous() else inputs.tanh()
+    values = inputs.numpy()
+    out = np.empty(values.shape, f32)
+    _tanh(12 * out.size, values.reshape(-1), out.reshape(-1))
+    return torch.from_numpy(out)
+
+
+def standardise(inputs: Tensor, mean: Tensor, gain: Tensor, limit: float) -> Tensor:
+    """`(inputs - mean) * gain`, worked out in the precision of `mean` and clipped to ±`limit`."""
+    if not compiled_for(inputs):
+        return ((inputs - mean) * gain).clamp(-limit, limit).to(inputs.dtype)
+    values = inputs.contiguous().numpy()
+    out = np.empty(values.shape, f32)
+    rows = (len(values), -1)
+    shift, scale = mean.numpy().reshape(-1), gain.numpy().reshape(-1)
+    _standardise(values.reshape(rows), shift, scale, limit, out.reshape(rows))
+    return torch.from_numpy(out)
+
+
+@inlined
+def fast_tanh(x: Any) -> Any:
+    """A ratio of polynomials that vectorises, within 4e-7 of tanh. The coefficients are Eigen's."""
+    x = f32(7.9053111) if x > f32(7.9053111) else x
+    x = f32(-7.9053111) if x < f32(-7.9053111) else x
+    s = x * x
+    top = f32(2.00018790e-13) + s * f32(-2.76076848e-16)
+    top = f32(5.12229709e-08) + s * (f32(-8.60467152e-11) + s * top)
+    top = f32(4.89352456e-03) + s * (f32(6.37261929e-04) + s * (f32(1.48572236e-05) + s * top))
+    bottom = f32(1.18534706e-04) + s * f32(1.19825839e-06)
+    bottom = f32(4.89352519e-03) + s * (f32(2.26843463e-03) + s * bottom)
+    return x * top / bottom
+
+
+@intrinsic
+def _strided(_typing: Any, array: Any) -> Any:
+    """Forget an array's layout, so that `_multiply` is compiled only once."""
+    return array.copy(layout="A")(array), lambda _context, _builder, _signature, args: args[0]
+
+
+@inlined
+def multiply(start: Any, a: Any, b: Any, out: Any) -> None:
+    """`out = start + a @ b`. `start` has all rows, one row or none. Only `a` may be transposed."""
+    _multiply(_strided(start), _strided(a), _strided(b), _strided(out))  # pyright: ignore[reportCallIssue]
+
+
+@kernel
+def _multiply(start: Any, a: Any, b: Any, out: Any) -> None:
+    rows, columns = out.shape
+    for column in range(0, columns, LANES):
+        for row in range(0, rows, TILE_ROWS):
+            # With a constant width, the compiler drops the lane masks.
+            if columns - column >= LANES:
+                _tile(start, a, b, out, row, column, LANES)
+            else:
+                _tile(start, a, b, out, row, column, columns - column)
+
+
+@inlined
+def _tile(start: Any, a: Any, b: Any, out: Any, row: int, column: int, width: int) -> None:
+    # Rows past the end repeat the last one, and store the same result again.
+    last = out.shape[0] - 1
+    r0, r1, r2 = row, min(row + 1, last), min(row + 2, last)
+    r3, r4, r5 = min(row + 3, last), min(row + 4, last), min(row + 5, last)
+    s0 = s1 = s2 = s3 = s4 = s5 = splat(f32(0))
+    if start.shape[0]:
+        down = start.strides[0] // 4 if start.shape[0] > 1 else 0
+        s0 = load_first(start, r0 * down + column, width)
+        s1 = load_first(start, r1 * down + column, width)
+        s2 = load_first(start, r2 * down + column, width)
+        s3 = load_first(start, r3 * down + column, width)
+        s4 = load_first(start, r4 * down + column, width)
+        s5 = load_first(start, r5 * down + column, width)
+    down, across, b_down = a.strides[0] // 4, a.strides[1] // 4, b.strides[0] // 4
+    for k in range(a.shape[1]):
+        weights = load_first(b, k * b_down + column, width)
+        s0 = multiply_add(load_splat(a, r0 * down + k * across), weights, s0)
+        s1 = multiply_add(load_splat(a, r1 * down + k * across), weights, s1)
+        s2 = multiply_add(load_splat(a, r2 * down + k * across), weights, s2)
+        s3 = multiply_add(load_splat(a, r3 * down + k * across), weights, s3)
+        s4 = multiply_add(load_splat(a, r4 * down + k * across), weights, s4)
+        s5 = multiply_add(load_splat(a, r5 * down + k * across), weights, s5)
+    down = out.strides[0] // 4
+    store_first(out, r0 * down + column, width, s0)
+    store_first(out, r1 * down + column, width, s1)
+    store_first(out, r2 * down + column, width, s2)
+    store_first(out, r3 * down + column, width, s3)
+    store_first(out, r4 * down + column, width, s4)
+    store_first(out, r5 * down + column, width, s5)
+
+
+@Threaded
+def _affine(parts: int, start: Any, a: Any, b: Any, out: Any) -> None:
+    for part in prange(parts):
+        first, stop = share(len(a), TILE_ROWS, np.intp(part), parts)
+        for row in range(first, stop, BLOCK_ROWS):
+            end = min(row + BLOCK_ROWS, stop)
+            begin = start[row:end] if len(start) > 1 else start
+            multiply(begin, a[row:end], b, out[row:end])
+
+
+@Threaded
+def _affine_gradients(parts: int, d_outputs: Any, inputs: Any, weight: Any, bias: Any) -> None:
+    for part in prange(parts):
+        first, stop = share(len(weight), TILE_ROWS, np.intp(part), parts)
+        _sum_over_rows(d_outputs, inputs, weight, bias, first, stop)
+
+
+@kernel
+def _sum_over_rows(
+    d_outputs: Any, inputs: Any, weight: Any, bias: Any, first: int, stop: int
+) -> None:
+    sums = bias[first:stop]
+    for row in range(0, len(inputs), 2 * BLOCK_ROWS):
+        end = min(row + 2 * BLOCK_ROWS, len(inputs))
+        for sample in range(row, end):
+            values = d_outputs[sample, first:stop]
+            for unit in range(len(sums)):
+                sums[unit] += values[unit]
+        for unit in range(first, stop, 4 * TILE_ROWS):
+            top = min(unit + 4 * TILE_ROWS, stop)
+            block = weight[unit:top]
+            multiply(block, d_outputs[row:end, unit:top].T, inputs[row:end], block)
+
+
+@Threaded
+def _tanh(parts: int, values: Any, out: Any) -> None:
+    for part in prange(parts):
+        first, stop = share(len(values), 4 * LANES, np.intp(part), parts)
+        _tanh_of(values[first:stop], out[first:stop])
+
+
+@kernel
+def _tanh_of(values: Any, out: Any) -> None:
+    for index in range(len(values)):
+        out[index] = fast_tanh(values[index])
+
+
+@kernel
+def _standardise(values: Any, mean: Any, gain: Any, limit: float, out: Any) -> None:
+    for row in range(len(values)):
+        for column in range(len(mean)):
+            value = (values[row, column] - mean[column]) * gain[column]
+            out[row, column] = limit if value > limit else -limit if value < -limit else value

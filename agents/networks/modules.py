@@ -1,0 +1,158 @@
+"""A `Network` as TorchRL sees it: an actor or a critic that reads and writes TensorDicts."""
+
+from collections.abc import Callable
+from typing import cast
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModule, TensorDictModuleBase
+from torch import Tensor
+from torchrl.modules import ProbabilisticActor, recurrent_mode
+
+from .families import Family
+from .linearization import Linearization
+from .network import Network
+from .recurrent import State
+
+LOG_PROB_KEY = "action_log_prob"
+VALUE_KEY = "state_value"
+
+Act = Callable[[Tensor, State], tuple[Tensor, Tensor, State]]
+"""Maps observations and state to actions, the network's outputs and the next state."""
+
+
+class Actor(ProbabilisticActor):
+    """A TorchRL actor round a `Network`. `make_actor` builds one.
+
+    It reads `observation`, and writes `action`, `action_log_prob` and the distribution's
+    parameters. Recurrent state that is missing counts as zero, so an env needs no primer.
+    """
+
+    def __init__(self, network: Network, family: Family) -> None:
+        super().__init__(
+            _DistributionParameters(network, family),  # pyright: ignore[reportArgumentType]
+            in_keys=list(family.keys),
+            distribution_class=family.distribution_class,
+            return_log_prob=True,
+            log_prob_key=LOG_PROB_KEY,
+        )
+        self.family = family
+
+    @property
+    def network(self) -> Network:
+        return cast(_DistributionParameters, self[0]).network
+
+    # The three methods below let the fast collector and evaluation work on raw tensors.
+
+    def initial_state(self, envs: int) -> State:
+        return self.network.initial_state(envs)
+
+    def stepper(self, deterministic: bool = False) -> Act:
+        """A function that acts without autograd. It is valid until the weights next change."""
+        network, family = Linearization(self.network, differentiable=False), self.family
+
+        def act(observation: Tensor, state: State) -> tuple[Tensor, Tensor, State]:
+            outputs = network.step(observation, state)
+            return family.act(outputs, deterministic), outputs, network.state
+
+        return act
+
+    def policy_entries(self, outputs: Tensor, actions: Tensor) -> dict[str, Tensor]:
+        """What calling the actor would have written beside these actions."""
+        log_prob = self.family.distribution(outputs).log_prob(actions)
+        return {**self.family.parameters(outputs), LOG_PROB_KEY: log_prob}
+
+
+class Critic(TensorDictModule):
+    """Reads `observation` and writes `state_value`. Its state keys start with `critic_`."""
+
+    def __init__(self, network: Network) -> None:
+        reads, writes = _state_keys(network, "critic_")
+        super().__init__(network, ["observation", *reads], [VALUE_KEY, *writes])
+
+    @property
+    def network(self) -> Network:
+        return cast(Network, self.module)
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return tensordict.set(VALUE_KEY, _run(self.network, tensordict, "critic_"))
+
+
+class _DistributionParameters(TensorDictModuleBase):
+    def __init__(self, network: Network, family: Family) -> None:
+        super().__init__()
+        self.network, self.family = network, family
+        reads, writes = _state_keys(network, "")
+        self.in_keys, self.out_keys = ["observation", *reads], [*family.keys, *writes]
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        for key, value in self.family.parameters(_run(self.network, tensordict, "")).items():
+            tensordict.set(key, value)
+        return tensordict
+
+
+def _state_keys(network: Network, prefix: str) -> tuple[list[str], list[tuple[str, str]]]:
+    keys = [prefix + key for key in network.state_shapes]
+    return [*keys, "is_init"] if keys else [], [("next", key) for key in keys]
+
+
+def _run(network: Network, tensordict: TensorDictBase, prefix: str) -> Tensor:
+    observation, shape = tensordict["observation"], network.observation_shape
+    batch = observation.shape[: observation.ndim - len(shape)]
+    if observation.shape[len(batch) :] != shape:
+        raise ValueError(f"observations must end in shape {shape}, not {tuple(observation.shape)}")
+    envs = batch.numel()
+    state = network.initial_state(envs)
+    if state and batch and recurrent_mode():
+        return _run_sequences(network, tensordict, prefix, batch)
+    for key, zeros in state.items():
+        stored = tensordict.get(prefix + key, None)
+        if stored is None:
+            tensordict.set(prefix + key, zeros.view(*batch, *zeros.shape[1:]))
+        else:
+            state[key] = stored.reshape(zeros.shape)
+    is_init = tensordict.get("is_init", None) if state else None
+    keep = None if is_init is None else ~is_init.reshape(1, envs)
+    outputs, state = network(observation.reshape(1, envs, *shape), state, keep)
+    for key, value in state.items():
+        tensordict.set(("next", prefix + key), value.reshape(*batch, *value.shape[1:]))
+    return outputs.reshape(*batch, -1)
+
+
+def _run_sequences(
+    network: Network, tensordict: TensorDictBase, prefix: str, batch: torch.Size
+) -> Tensor:
+    """TorchRL's recurrent mode, in which the last batch axis is time.
+
+    Where a step's stored state is not the one that the step before it wrote, the sequence restarts
+    from the stored state. A flattened or shuffled minibatch therefore still gives the outputs of
+    the rollout.
+    """
+    steps = batch[-1]
+
+    def by_time(key: str | tuple[str, str]) -> Tensor | None:
+        value = tensordict.get(key, None)
+        if value is None:
+            return None
+        return value.reshape(-1, steps, *value.shape[len(batch) :]).transpose(0, 1)
+
+    observation = cast(Tensor, by_time("observation"))
+    envs = observation.shape[1]
+    state = network.initial_state(envs)
+    stored = {key: value for key in state if (value := by_time(prefix + key)) is not None}
+    is_init = by_time("is_init")
+    restart = observation.new_zeros(steps, envs, dtype=torch.bool)
+    restart[0] = True
+    if is_init is not None:
+        restart |= is_init.reshape(steps, envs)
+    for key, value in stored.items():
+        if (written := by_time(("next", prefix + key))) is not None:
+            restart[1:] |= (value[1:] != written[:-1]).flatten(2).any(-1)
+    outputs = []
+    for t in range(steps):
+        for key, value in state.items():
+            chosen = restart[t].view(-1, *[1] * (value.ndim - 1))
+            state[key] = torch.where(chosen, stored[key][t] if key in stored else 0.0, value)
+        output, state = network(observation[t : t + 1], state)
+        outputs.append(output[0])
+    return torch.stack(outputs, 1).reshape(*batch, -1)

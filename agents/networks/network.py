@@ -1,0 +1,69 @@
+"""The body of every built-in actor and critic: a normaliser, then a chain of layers."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from .normalizer import Normalizer
+from .recurrent import Recurrent, State
+
+
+class Network(nn.Module):
+    """Maps observations [time, env, ...] to outputs [time, env, feature].
+
+    At most one layer is `Recurrent`. The others see time and env merged into one batch axis.
+    """
+
+    def __init__(
+        self, observation_shape: Sequence[int], layers: Iterable[nn.Module], normalize: bool = True
+    ) -> None:
+        super().__init__()
+        self.observation_shape = tuple(observation_shape)
+        self.normalizer = Normalizer(observation_shape) if normalize else None
+        self.layers = nn.ModuleList(layers)
+        if sum(isinstance(layer, Recurrent) for layer in self.layers) > 1:
+            raise ValueError("a network can have only one recurrent layer")
+
+    @property
+    def state_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Empty for a feed-forward network."""
+        for layer in self.layers:
+            if isinstance(layer, Recurrent):
+                return layer.state_shapes
+        return {}
+
+    def initial_state(self, envs: int) -> State:
+        like = next(self.parameters())
+        return {key: like.new_zeros(envs, *shape) for key, shape in self.state_shapes.items()}
+
+    def forward(
+        self, observation: Tensor, state: State | None = None, keep: Tensor | None = None
+    ) -> tuple[Tensor, State]:
+        """The outputs and the last state. `keep` [time, env] is 0.0 where an episode starts."""
+        steps, envs = observation.shape[:2]
+        x = observation.flatten(0, 1).to(next(self.parameters()).dtype)
+        if self.normalizer is not None:
+            x = self.normalizer(x)
+        following: State = {}
+        for layer in self.layers:
+            if isinstance(layer, Recurrent):
+                keep = x.new_ones(steps, envs) if keep is None else keep
+                x, following = layer(
+                    x.unflatten(0, (steps, envs)), state or self.initial_state(envs), keep
+                )
+                x = x.flatten(0, 1)
+            else:
+                x = layer(x)
+        return x.unflatten(0, (steps, envs)), following
+
+
+class AppendLogStd(nn.Module):
+    """Puts a learnt log σ beside the means, so that a network's output is the whole Gaussian."""
+
+    def __init__(self, size: int, initial: float = 0.0) -> None:
+        super().__init__()
+        self.log_std = nn.Parameter(torch.full((size,), float(initial)))
+
+    def forward(self, mean: Tensor) -> Tensor:
+        return torch.cat([mean, self.log_std.expand_as(mean)], -1)

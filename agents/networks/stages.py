@@ -1,0 +1,250 @@
+"""Each kind of layer at fixed weights, with its derivatives written out.
+
+Activations are [time × env, ...]. A tangent of None stands for zero. A layer with no stage of its
+own goes through autograd, in reverse mode for `pull` and in forward mode for `push`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..kernels import dense, lstm
+from ..masks.layers import MaskedLinear, mask_of, masked_weight
+from .network import AppendLogStd
+from .recurrent import CELL_KEY, HIDDEN_KEY, Recurrent, ResettableLSTM, State
+
+ByParameter = dict[Tensor, Tensor]
+Tangents = Mapping[Tensor, Tensor]
+
+
+class Stage(ABC):
+    has_parameters = True
+
+    @abstractmethod
+    def run(self, inputs: Tensor) -> Tensor:
+        """The outputs. Keeps what `push` and `pull` need."""
+
+    @abstractmethod
+    def push(self, d_inputs: Tensor | None, tangents: Tangents) -> Tensor | None:
+        """The tangent of the outputs."""
+
+    @abstractmethod
+    def pull(self, d_outputs: Tensor, gradients: ByParameter, to_inputs: bool) -> Tensor | None:
+        """Put the parameters' gradients in `gradients`, and return that of the inputs if asked."""
+
+
+class RecurrentStage(Stage):
+    state: State  # set before `run`, like `keep`
+    keep: Tensor
+    last_state: State
+
+
+def stage_for(layer: nn.Module, differentiable: bool) -> Stage:
+    # The exact type matters: a subclass or a hook may compute something else.
+    special = _STAGES.get(type(layer))
+    if special is not None and not (layer._forward_hooks or layer._forward_pre_hooks):
+        return special(layer)
+    generic = _AnyRecurrentLayer if isinstance(layer, Recurrent) else _AnyLayer
+    return generic(layer, differentiable)
+
+
+def _through_mask(layer: nn.Module, name: str, values: Tensor) -> Tensor:
+    mask = mask_of(layer, name)
+    return values if mask is None else torch.where(mask, values, 0.0)
+
+
+class _Linear(Stage):
+    def __init__(self, layer: nn.Linear) -> None:
+        self._layer = layer
+        self._bias = None if layer.bias is None else masked_weight(layer, "bias").detach()
+        self._rows, self._pattern = 0, None
+
+    @cached_property
+    def _weight(self) -> Tensor:
+        return masked_weight(self._layer).detach()
+
+    @cached_property
+    def _transposed(self) -> Tensor:
+        return dense.transposed(self._weight)
+
+    def run(self, inputs: Tensor) -> Tensor:
+        self._inputs = inputs
+        if len(inputs) != self._rows and isinstance(self._layer, MaskedLinear):
+            self._rows, self._pattern = len(inputs), self._layer.sparse_pattern(len(inputs))
+            if self._pattern is not None:
+                self._values = self._pattern.gather(self._layer.weight.detach())
+        if self._pattern is None:
+            return dense.affine(inputs, self._transposed, self._bias)
+        outputs = self._pattern.forward(self._values, inputs)
+        return outputs if self._bias is None else outputs.add_(self._bias)
+
+    def push(self, d_inputs: Tensor | None, tangents: Tangents) -> Tensor:
+        layer, pattern = self._layer, self._pattern
+        d_bias = None if self._bias is None else _through_mask(layer, "bias", tangents[layer.bias])
+        if pattern is None:
+            d_weight = _through_mask(layer, "weight", tangents[layer.weight])
+            moved = dense.affine(self._inputs, d_weight.T, d_bias)
+            return moved if d_inputs is None else dense.affine(d_inputs, self._transposed, moved)
+        moved = pattern.forward(pattern.gather(tangents[layer.weight]), self._inputs)
+        if d_inputs is not None:
+            moved += pattern.forward(self._values, d_inputs)
+        return moved if d_bias is None else moved.add_(d_bias)
+
+    def pull(self, d_outputs: Tensor, gradients: ByParameter, to_inputs: bool) -> Tensor | None:
+        layer, pattern = self._layer, self._pattern
+        if pattern is None:
+            d_weight, d_bias = dense.affine_gradients(d_outputs, self._inputs)
+            gradients[layer.weight] = _through_mask(layer, "weight", d_weight)
+            d_inputs = dense.affine(d_outputs, self._weight) if to_inputs else None
+        else:
+            d_values, d_bias = pattern.backward_values(d_outputs, self._inputs), d_outputs.sum(0)
+            gradients[layer.weight] = pattern.scatter(d_values)
+            d_inputs = pattern.backward_input(self._values, d_outputs) if to_inputs else None
+        if self._bias is not None:
+            gradients[layer.bias] = _through_mask(layer, "bias", d_bias)
+        return d_inputs
+
+
+class _Activation(Stage):
+    """An elementwise function. Its Jacobian is diagonal, so `push` and `pull` are the same."""
+
+    has_parameters = False
+
+    def __init__(self, layer: nn.Tanh | nn.ReLU) -> None:
+        self._is_tanh = isinstance(layer, nn.Tanh)
+
+    def run(self, inputs: Tensor) -> Tensor:
+        self._outputs = dense.tanh(inputs) if self._is_tanh else inputs.relu()
+        return self._outputs
+
+    def push(self, d_inputs: Tensor | None, tangents: Tangents) -> Tensor | None:
+        return None if d_inputs is None else self.pull(d_inputs, {}, True)
+
+    def pull(self, d_outputs: Tensor, gradients: ByParameter, to_inputs: bool) -> Tensor:
+        if self._is_tanh:
+            return torch.ops.aten.tanh_backward.default(d_outputs, self._outputs)
+        return torch.ops.aten.threshold_backward.default(d_outputs, self._outputs, 0)
+
+
+class _AppendLogStd(Stage):
+    def __init__(self, layer: AppendLogStd) -> None:
+        self._log_std = layer.log_std
+
+    def run(self, inputs: Tensor) -> Tensor:
+        return torch.cat([inputs, self._log_std.expand_as(inputs)], -1)
+
+    def push(self, d_inputs: Tensor | None, tangents: Tangents) -> Tensor:
+        assert d_inputs is not None, "the means come from a layer with parameters"
+        return torch.cat([d_inputs, tangents[self._log_std].expand_as(d_inputs)], -1)
+
+    def pull(self, d_outputs: Tensor, gradients: ByParameter, to_inputs: bool) -> Tensor:
+        d_means, d_log_std = d_outputs.chunk(2, -1)
+        gradients[self._log_std] = d_log_std.sum(0)
+        return d_means
+
+
+class LSTMStage(RecurrentStage):
+    def __init__(self, layer: ResettableLSTM) -> None:
+        self._layer = layer
+        self._names = [layer.parameter_names(depth) for depth in range(layer.num_layers)]
+        self._layers = [
+            lstm.FixedLayer(*(masked_weight(layer, name).detach() for name in names))
+            for names in self._names
+        ]
+
+    def run(self, inputs: Tensor) -> Tensor:
+        x = inputs.unflatten(0, self.keep.shape)
+        for depth, layer in enumerate(self._layers):
+            hidden, cell = self.state[HIDDEN_KEY][:, depth], self.state[CELL_KEY][:, depth]
+            x = layer.run(x, hidden, cell, self.keep)
+        self.last_state = self.state_after(-1, slice(None))
+        return x.flatten(0, 1)
+
+    def state_after(self, time: Tensor | int, env: Tensor | slice) -> State:
+        """The state that those steps left behind."""
+        traces = [layer.trace for layer in self._layers]
+        return {
+            HIDDEN_KEY: torch.stack([trace.hidden[1:][time, env] for trace in traces], 1),
+            CELL_KEY: torch.stack([trace.cell[1:][time, env] for trace in traces], 1),
+        }
+
+    def push(self, d_inputs: Tensor | None, tangents: Tangents) -> Tensor:
+        moved = None if d_inputs is None else d_inputs.unflatten(0, self.keep.shape)
+        zero, owner = torch.zeros_like(self.state[CELL_KEY][:, 0]), self._layer
+        for layer, names in zip(self._layers, self._names, strict=True):
+            d_weights = [_through_mask(owner, n, tangents[getattr(owner, n)]) for n in names]
+            moved, _ = layer.push(moved, zero, zero, d_weights)
+        assert moved is not None
+        return moved.flatten(0, 1)
+
+    def pull(self, d_outputs: Tensor, gradients: ByParameter, to_inputs: bool) -> Tensor | None:
+        flowing = d_outputs.unflatten(0, self.keep.shape)
+        zero, owner = torch.zeros_like(self.state[CELL_KEY][:, 0]), self._layer
+        for depth in reversed(range(len(self._layers))):
+            assert flowing is not None
+            flowing, _, _, found = self._layers[depth].pull(flowing, zero, to_inputs or depth > 0)
+            for name, gradient in zip(self._names[depth], found, strict=True):
+                gradients[getattr(owner, name)] = _through_mask(owner, name, gradient)
+        return None if flowing is None else flowing.flatten(0, 1)
+
+
+class _AnyLayer(Stage):
+    def __init__(self, layer: nn.Module, differentiable: bool) -> None:
+        self._layer, self._differentiable = layer, differentiable
+        self._parameters = {name: p for name, p in layer.named_parameters() if p.requires_grad}
+        self.has_parameters = bool(self._parameters)
+
+    def _call(self, function: Any, inputs: Tensor) -> Tensor:
+        return function(inputs)
+
+    def run(self, inputs: Tensor) -> Tensor:
+        if not self._differentiable:
+            return self._call(self._layer, inputs)
+        with torch.enable_grad():
+            self._inputs = inputs.detach().requires_grad_()
+            self._outputs = self._call(self._layer, self._inputs)
+        return self._outputs.detach()
+
+    def push(self, d_inputs: Tensor | None, tangents: Tangents) -> Tensor | None:
+        if d_inputs is None and not self.has_parameters:
+            return None
+
+        def call(weights: dict[str, Tensor], inputs: Tensor) -> Tensor:
+            return self._call(
+                lambda *args: torch.func.functional_call(self._layer, weights, args), inputs
+            )
+
+        inputs = self._inputs.detach()
+        at = {name: p.detach() for name, p in self._parameters.items()}, inputs
+        d_weights = {name: tangents[p] for name, p in self._parameters.items()}
+        along = d_weights, torch.zeros_like(inputs) if d_inputs is None else d_inputs
+        return torch.func.jvp(call, at, along)[1]
+
+    def pull(self, d_outputs: Tensor, gradients: ByParameter, to_inputs: bool) -> Tensor | None:
+        sources = [*self._parameters.values(), *([self._inputs] if to_inputs else [])]
+        found = torch.autograd.grad(
+            self._outputs, sources, d_outputs, retain_graph=True, materialize_grads=True
+        )
+        gradients.update(zip(self._parameters.values(), found, strict=False))
+        return found[-1] if to_inputs else None
+
+
+class _AnyRecurrentLayer(_AnyLayer, RecurrentStage):
+    def _call(self, function: Any, inputs: Tensor) -> Tensor:
+        outputs, last = function(inputs.unflatten(0, self.keep.shape), self.state, self.keep)
+        self.last_state = {key: value.detach() for key, value in last.items()}
+        return outputs.flatten(0, 1)
+
+
+_STAGES: dict[type[nn.Module], Any] = {
+    nn.Linear: _Linear,
+    MaskedLinear: _Linear,
+    nn.Tanh: _Activation,
+    nn.ReLU: _Activation,
+    AppendLogStd: _AppendLogStd,
+    ResettableLSTM: LSTMStage,
+}

@@ -1,0 +1,103 @@
+"""Any Gymnasium task as a batched TorchRL env."""
+
+from typing import Any, Self
+
+import gymnasium as gym
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor
+from torchrl.data import Bounded, Categorical, TensorSpec
+
+from .base import BatchedEnv, Tensors
+from .gym_copies import make_copies
+
+_EVALUATION_EPISODES = 20
+# Keeps evaluation episodes apart from those of a training run with the same seed.
+_EVALUATION_SEED = 1_000_003
+
+
+class GymEnv(BatchedEnv):
+    """`num_envs` copies of the Gymnasium task `id`, with `settings` passed to its constructor.
+
+    Box observations keep their shape. Discrete, Tuple and Dict ones become one vector, with
+    discrete parts one-hot. Continuous actions are clipped to their bounds. `success` repeats the
+    `is_success` entry of the step's info.
+    """
+
+    def __init__(
+        self,
+        id: str,
+        *,
+        num_envs: int = 1,
+        seed: int | None = None,
+        device: torch.device | str = "cpu",
+        **settings: Any,
+    ) -> None:
+        try:
+            copies = make_copies(id, num_envs, settings)
+        except (gym.error.Error, ImportError, TypeError) as error:
+            raise ValueError(f"Gymnasium can't make {id!r}: {error}") from None
+        actions = _action_spec(copies.action_space)
+        super().__init__(num_envs, copies.observation_shape, actions, ("success",), device)
+        self.id, self._settings, self._copies = id, settings, copies
+        self._observation = np.zeros((num_envs, *copies.observation_shape), np.float32)
+        self._on_cpu = torch.device(device).type == "cpu"
+        self._set_seed(seed)
+
+    @property
+    def defines_success(self) -> bool:
+        """Whether the task has reported `is_success` so far."""
+        return self._copies.reports_success
+
+    def raw_reset(self, which: Tensor | None = None) -> Tensors:
+        chosen = np.ones(self.num_envs, bool) if which is None else which.cpu().numpy()[:, 0].copy()
+        if chosen.any():
+            self._copies.reset(chosen, self._observation)
+        return self._entries(is_init=chosen, success=np.zeros_like(chosen))
+
+    def raw_step(self, action: Tensor) -> Tensors:
+        space, values = self._copies.action_space, action.cpu().numpy()
+        if isinstance(space, spaces.Box):
+            values = values.reshape(-1, *space.shape).astype(space.dtype)
+            values = np.minimum(np.maximum(values, space.low), space.high)
+        elif isinstance(space, spaces.Discrete):
+            values = values + space.start
+        reward, terminated, truncated, success = self._copies.step(values, self._observation)
+        return self._entries(
+            is_init=np.zeros_like(success),
+            success=success,
+            reward=reward,
+            terminated=terminated,
+            truncated=truncated,
+        )
+
+    def replica(self, num_envs: int, seed: int) -> Self:
+        device = self.device or "cpu"
+        return type(self)(self.id, num_envs=num_envs, seed=seed, device=device, **self._settings)
+
+    def for_evaluation(self, episodes: int | None = None, seed: int = 0) -> Self:
+        count = _EVALUATION_EPISODES if episodes is None else episodes
+        return self.replica(count, seed + _EVALUATION_SEED)
+
+    def close(self, *, raise_if_closed: bool = True) -> None:
+        self._copies.close()
+        super().close(raise_if_closed=raise_if_closed)
+
+    def _set_seed(self, seed: int | None) -> None:
+        # Consecutive seeds would give two runs most of the same episodes.
+        self._copies.seeds = np.random.SeedSequence(seed).generate_state(self.num_envs).tolist()
+
+    def _entries(self, **columns: np.ndarray) -> Tensors:
+        entries = {name: torch.from_numpy(column[:, None]) for name, column in columns.items()}
+        entries["observation"] = torch.from_numpy(self._observation.copy())
+        return entries if self._on_cpu else {k: v.to(self.device) for k, v in entries.items()}
+
+
+def _action_spec(space: gym.Space) -> TensorSpec:
+    if isinstance(space, spaces.Discrete):
+        return Categorical(int(space.n))
+    if isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating):
+        low, high = (torch.tensor(limit.ravel()).float() for limit in (space.low, space.high))
+        return Bounded(low, high, low.shape, dtype=torch.float32)
+    raise ValueError(f"actions must be Discrete or a Box of floats, not {space}")

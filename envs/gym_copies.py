@@ -1,0 +1,114 @@
+"""Steps many copies of a Gymnasium task, and resets only those that are asked for.
+
+Gymnasium's vector envs restart a finished copy on its next step, which puts a transition between
+two episodes into the data. The classes here never do.
+"""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+Outcome = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
+"""Reward, terminated, truncated and success."""
+
+
+class Copies(ABC):
+    def __init__(self, observation_space: gym.Space, action_space: gym.Space) -> None:
+        if not observation_space.is_np_flattenable:
+            raise ValueError(f"observations must have a fixed size, not {observation_space}")
+        self.observation_space, self.action_space = observation_space, action_space
+        self._is_array = isinstance(observation_space, spaces.Box) and observation_space.shape != ()
+        flat = (spaces.flatdim(observation_space),)
+        self.observation_shape = tuple(observation_space.shape or ()) if self._is_array else flat
+        self.reports_success = False
+        self.seeds: list[Any] = []  # one for each copy, used up by its next reset
+
+    @abstractmethod
+    def reset(self, which: np.ndarray, observation: np.ndarray) -> None:
+        """Restart the chosen copies, and write their rows of `observation`."""
+
+    @abstractmethod
+    def step(self, actions: np.ndarray, observation: np.ndarray) -> Outcome: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+def make_copies(id: str, count: int, settings: dict[str, Any]) -> Copies:
+    first = gym.make(id, **settings)
+    entry = first.spec.vector_entry_point if first.spec else None
+    if entry is not None and isinstance(first.observation_space, spaces.Box):
+        native = gym.make_vec(id, count, "vector_entry_point", **settings)
+        mode = native.metadata.get("autoreset_mode")
+        if type(native) is CartPoleVectorEnv or mode == AutoresetMode.DISABLED:
+            first.close()
+            return _Native(native)
+        native.close()
+    return _Separate([first, *(gym.make(id, **settings) for _ in range(count - 1))])
+
+
+class _Separate(Copies):
+    def __init__(self, envs: list[gym.Env]) -> None:
+        super().__init__(envs[0].observation_space, envs[0].action_space)
+        self._envs = envs
+
+    def reset(self, which: np.ndarray, observation: np.ndarray) -> None:
+        for index in np.flatnonzero(which):
+            seed, self.seeds[index] = self.seeds[index], None
+            observation[index] = self._as_array(self._envs[index].reset(seed=seed)[0])
+
+    def step(self, actions: np.ndarray, observation: np.ndarray) -> Outcome:
+        reward = np.empty(len(self._envs), np.float32)
+        terminated, truncated, success = np.zeros((3, len(self._envs)), bool)
+        for i, env in enumerate(self._envs):
+            try:
+                seen, reward[i], terminated[i], truncated[i], info = env.step(actions[i])
+            except Exception as error:
+                error.add_note(f"raised by copy {i} of the env")
+                raise
+            observation[i] = self._as_array(seen)
+            if "is_success" in info:
+                self.reports_success, success[i] = True, info["is_success"]
+        return reward, terminated, truncated, success
+
+    def close(self) -> None:
+        for env in self._envs:
+            env.close()
+
+    def _as_array(self, seen: Any) -> Any:
+        return seen if self._is_array else spaces.flatten(self.observation_space, seen)
+
+
+class _Native(Copies):
+    """A task that Gymnasium vectorises itself."""
+
+    def __init__(self, env: VectorEnv) -> None:
+        super().__init__(env.single_observation_space, env.single_action_space)
+        self._env = env
+
+    def reset(self, which: np.ndarray, observation: np.ndarray) -> None:
+        env = self._env
+        if which.all():
+            seed, self.seeds[0] = self.seeds[0], None
+            observation[:] = env.reset(seed=seed)[0]
+        elif isinstance(env, CartPoleVectorEnv):
+            # It has no partial reset, so this does early what its next step would do.
+            starts = env.np_random.uniform(env.low, env.high, (4, which.sum()))
+            env.state[:, which], env.steps[which], env.prev_done[which] = starts, 0, False  # pyright: ignore[reportOptionalSubscript]
+            observation[which] = starts.T
+        else:
+            observation[which] = env.reset(options={"reset_mask": which})[0][which]
+
+    def step(self, actions: np.ndarray, observation: np.ndarray) -> Outcome:
+        observation[:], reward, terminated, truncated, info = self._env.step(actions)
+        self.reports_success |= "is_success" in info
+        success = np.array(info.get("is_success", np.zeros_like(terminated)), bool)
+        return np.array(reward, np.float32), np.array(terminated), np.array(truncated), success
+
+    def close(self) -> None:
+        self._env.close()
