@@ -7,13 +7,20 @@ import gymnasium
 import torch
 
 from .base import BatchedEnv
+from .fixation import Fixation
 from .fly import FlyEnv
+from .gym_adapter import GymEnv
+from .homing import Homing
+from .hover import Hover
 from .plume import Plume, PlumeMemory
 from .task import Task
 
 TASKS: dict[str, type[Task]] = {
     "plume": Plume,
     "plume_memory": PlumeMemory,
+    "homing": Homing,
+    "hover": Hover,
+    "fixation": Fixation,
 }
 
 
@@ -31,7 +38,9 @@ def make_env(
     """
     device = resolve_device(device)
     if name in TASKS:
-        return FlyEnv(make_task(name, **settings), num_envs=num_envs, seed=seed, device=device)
+        render_mode = settings.pop("render_mode", None)
+        task = make_task(name, **settings)
+        return FlyEnv(task, num_envs=num_envs, seed=seed, device=device, render_mode=render_mode)
     # Gymnasium also takes "module:id", and ids with no version.
     known = {spec_id.rsplit("-v", 1)[0] for spec_id in gymnasium.registry}
     if not isinstance(name, str) or (":" not in name and name.rsplit("-v", 1)[0] not in known):
@@ -39,8 +48,6 @@ def make_env(
             f"unknown env {name!r}: choose from {', '.join(TASKS)}, "
             "or give a Gymnasium id such as CartPole-v1"
         )
-    from .gym_adapter import GymEnv
-
     return GymEnv(name, num_envs=num_envs, seed=seed, device=device, **settings)
 
 
