@@ -85,7 +85,12 @@ class LateFeedback:
         if not callable(loss):
             raise TypeError("loss must be a function of the output, such as lambda y: mse(y, goal)")
         current = _named_tensors(self._model)
-        if _shapes(current) != _shapes(prediction.tensors):
+        # A layer that got its first mask after the prediction acted with all its weights.
+        tensors = {
+            f"{target.path}_mask": torch.ones_like(target.mask)
+            for target in masked_weights(self._model)
+        } | prediction.tensors
+        if _shapes(current) != _shapes(tensors):
             raise RuntimeError(
                 f"the model's shapes have changed since ticket {ticket} was issued, so it can only "
                 "be cancelled. Settle open tickets before removing units"
@@ -94,7 +99,7 @@ class LateFeedback:
         args, kwargs = _copy_inputs(prediction.inputs)
         old = {
             name: tensor.clone().requires_grad_(current[name].requires_grad)
-            for name, tensor in prediction.tensors.items()
+            for name, tensor in tensors.items()
         }
 
         def replay() -> Tensor:
