@@ -1,4 +1,4 @@
-"""Products with a matrix in compressed rows (CSR), for float32 on the CPU.
+"""Products with a sparse matrix, for float32 on the CPU.
 
 The batch is taken a tile at a time and turned to [feature, sample] in a scratch buffer that stays
 in cache. One weight then meets a whole tile in a few vector instructions, with no gather.
@@ -13,48 +13,34 @@ from numba import prange
 from torch import Tensor
 
 from .launch import Threaded, inlined, kernel, share
-from .simd import (
-    LANES,
-    load,
-    load_splat,
-    multiply_add,
-    splat,
-    store,
-    sum_lanes,
-    transpose_8x8,
-)
+from .simd import LANES, load, load_splat, multiply_add, splat, store, sum_lanes
+from .sparse_layout import BLOCK, WIDE, Runs, pack, tile_width, unpack
 
-_WIDE = 4 * LANES  # samples in a tile: as many sums as fit in AVX2's registers
-_BLOCK = 64  # matrix rows between two transposes
 _SPARSE_COST = 4  # of a multiply-add here, in dense ones
 
 
-def multiply(starts: Any, columns: Any, values: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
-    """x Aᵀ + bias, where row i of A has `values` at `columns[starts[i] : starts[i + 1]]`."""
-    (samples, features), outputs = x.shape, len(starts) - 1
-    out = x.new_empty(samples, outputs)
-    offsets = np.zeros(outputs, np.float32) if bias is None else _array(bias)
-    matrix = starts, columns, _array(values), offsets
-    work = _work(len(columns), samples, features + outputs)
-    if samples <= 2:
-        _multiply_vectors(work, *matrix, _array(x), out.numpy())
+def multiply(runs: Runs, values: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
+    """x Aᵀ + bias, where A has `values` at the edges of `runs`."""
+    out = x.new_empty(len(x), runs.height)
+    offsets = np.zeros(runs.height, np.float32) if bias is None else _array(bias)
+    matrix = *runs.indices, _array(_in_order(values, runs)), offsets
+    if len(x) <= 2:
+        _multiply_vectors(_work(runs, x), *matrix, _array(x), out.numpy())
     else:
-        _multiply_tiles(work, *matrix, *_strided(x), out.numpy(), _scratch(samples, features))
+        _multiply_tiles(_work(runs, x), *matrix, *_strided(x), out.numpy(), _scratch(x))
     return out
 
 
-def correlate(starts: Any, columns: Any, grad: Tensor, x: Tensor) -> Tensor:
-    """The entries of gradᵀ x at the places that `starts` and `columns` name."""
-    samples, features = x.shape
-    out = x.new_zeros(len(columns))
-    work = _work(len(columns), samples, features + grad.shape[1])
-    scratch = _scratch(samples, features)
-    _correlate(work, starts, columns, *_strided(grad), *_strided(x), samples, out.numpy(), scratch)
-    return out
+def correlate(runs: Runs, grad: Tensor, x: Tensor) -> Tensor:
+    """The entries of gradᵀ x at the edges of `runs`."""
+    sums = x.new_zeros(runs.edges)
+    operands = *_strided(grad), *_strided(x), len(x), runs.height
+    _correlate(_work(runs, x), *runs.indices, *operands, sums.numpy(), _scratch(x))
+    return sums if runs.order is None else put(sums, runs.order, torch.empty_like(sums))
 
 
 def take(source: Tensor, places: Tensor) -> Tensor:
-    """`source.flatten()[places]`, several times as fast."""
+    """`source.take(places)`, several times as fast."""
     out = source.new_empty(len(places))
     _take(_array(source).reshape(-1), places.numpy().view(np.uint64), out.numpy())
     return out
@@ -81,14 +67,17 @@ def _strided(matrix: Tensor) -> tuple[Any, bool]:
     return _array(matrix.T if turned else matrix), turned
 
 
-def _work(edges: int, samples: int, units: int) -> int:
-    return _SPARSE_COST * (edges + 4 * units) * max(samples, 4)
+def _in_order(values: Tensor, runs: Runs) -> Tensor:
+    return values if runs.order is None else take(values, runs.order)
 
 
-def _scratch(samples: int, features: int) -> Any:
+def _work(runs: Runs, x: Tensor) -> int:
+    return _SPARSE_COST * (runs.edges + 4 * (runs.height + x.shape[1])) * max(len(x), 4)
+
+
+def _scratch(x: Tensor) -> Any:
     """For each thread, a tile of the input and then a block of the output. Torch aligns it."""
-    shape = torch.get_num_threads(), features + _BLOCK, LANES if samples <= 2 * LANES else _WIDE
-    return torch.empty(shape, dtype=torch.float32, device="cpu").numpy()
+    return x.new_empty(torch.get_num_threads(), x.shape[1] + BLOCK, tile_width(len(x))).numpy()
 
 
 @kernel
@@ -112,112 +101,87 @@ def _put(values: Any, places: Any, out: Any) -> None:
 
 
 @kernel
-def _transpose(
-    source: Any, row: int, column: int, rows: int, columns: int, target: Any, top: int, left: int
-) -> None:
-    """target[top + j, left + i] = source[row + i, column + j], for i < rows and j < columns."""
-    stride, target_stride = source.shape[1], target.shape[1]
-    whole_rows, whole_columns = rows & -8, columns & -8
-    # Sixteen rows at a time, so that whole cache lines are written.
-    for band in range(0, whole_rows, 16):
-        for j in range(0, whole_columns, 8):
-            for i in range(band, min(band + 16, whole_rows), 8):
-                start, to = (row + i) * stride + column + j, (top + j) * target_stride + left + i
-                transpose_8x8(source, start, stride, target, to, target_stride)
-    for i in range(rows):
-        for j in range(whole_columns if i < whole_rows else 0, columns):
-            target[top + j, left + i] = source[row + i, column + j]
-
-
-@kernel
-def _pack(x: Any, turned: bool, sample: int, feature: int, features: int, tile: Any) -> None:
-    """tile[j, i] = x[sample + i, feature + j], and zero past the end of the batch."""
-    width = tile.shape[1]
-    count = min(width, x.shape[1 if turned else 0] - sample)
-    if count < width:
-        for offset in range(0, features * width, LANES):
-            store(tile, offset, splat(0.0))
-    if turned:
-        for j in range(features):
-            source, target = x[feature + j, sample:], tile[j]
-            for i in range(count):
-                target[i] = source[i]
-    else:
-        _transpose(x, sample, feature, count, features, tile, np.intp(0), np.intp(0))
-
-
-@kernel
 def _multiply_block(
-    starts: Any, columns: Any, values: Any, bias: Any, first: int, rows: int, tile: Any, block: Any
+    begin: int, end: int, rows: Any, starts: Any, columns: Any, values: Any, tile: Any, block: Any
 ) -> None:
-    for i in range(rows):
-        start, stop = starts[first + i], starts[first + i + 1]
-        a = b = c = d = load_splat(bias, first + i)
-        if tile.shape[1] == _WIDE:
-            for edge in range(start, stop):
-                weight, at = load_splat(values, edge), columns[edge] * _WIDE
-                a = multiply_add(weight, load(tile, at), a)
-                b = multiply_add(weight, load(tile, at + LANES), b)
-                c = multiply_add(weight, load(tile, at + 2 * LANES), c)
-                d = multiply_add(weight, load(tile, at + 3 * LANES), d)
-            store(block, i * _WIDE, a)
-            store(block, i * _WIDE + LANES, b)
-            store(block, i * _WIDE + 2 * LANES, c)
-            store(block, i * _WIDE + 3 * LANES, d)
-        else:
+    if tile.shape[1] == WIDE:
+        for run in range(begin, end):
+            to = rows[run] * WIDE
+            a, b, c, d = _load_wide(block, to)
+            for edge in range(starts[run], starts[run + 1]):
+                weight = load_splat(values, edge)
+                p, q, r, s = _load_wide(tile, columns[edge] * WIDE)
+                a, b = multiply_add(weight, p, a), multiply_add(weight, q, b)
+                c, d = multiply_add(weight, r, c), multiply_add(weight, s, d)
+            store(block, to, a)
+            store(block, to + LANES, b)
+            store(block, to + 2 * LANES, c)
+            store(block, to + 3 * LANES, d)
+    else:
+        for run in range(begin, end):
             # Two sums take turns, so that neither waits for its own last result.
-            b = splat(0.0)
-            for edge in range(start, stop):
+            a, b = load(block, rows[run] * LANES), splat(0.0)
+            for edge in range(starts[run], starts[run + 1]):
                 inputs = load(tile, columns[edge] * LANES)
                 a, b = b, multiply_add(load_splat(values, edge), inputs, a)
-            store(block, i * LANES, multiply_add(splat(1.0), a, b))
+            store(block, rows[run] * LANES, multiply_add(splat(1.0), a, b))
 
 
 @kernel
 def _correlate_block(
-    starts: Any, columns: Any, first: int, rows: int, tile: Any, block: Any, out: Any
+    begin: int, end: int, rows: Any, starts: Any, columns: Any, tile: Any, block: Any, out: Any
 ) -> None:
     zero = splat(0.0)
-    for i in range(rows):
-        start, stop = starts[first + i], starts[first + i + 1]
-        if tile.shape[1] == _WIDE:
-            a, b = load(block, i * _WIDE), load(block, i * _WIDE + LANES)
-            c, d = load(block, i * _WIDE + 2 * LANES), load(block, i * _WIDE + 3 * LANES)
-            for edge in range(start, stop):
-                at = columns[edge] * _WIDE
-                total = multiply_add(a, load(tile, at), zero)
-                total = multiply_add(b, load(tile, at + LANES), total)
-                total = multiply_add(c, load(tile, at + 2 * LANES), total)
-                total = multiply_add(d, load(tile, at + 3 * LANES), total)
-                out[edge] += sum_lanes(total)
-        else:
-            a = load(block, i * LANES)
-            for edge in range(start, stop):
+    if tile.shape[1] == WIDE:
+        for run in range(begin, end):
+            a, b, c, d = _load_wide(block, rows[run] * WIDE)
+            for edge in range(starts[run], starts[run + 1]):
+                p, q, r, s = _load_wide(tile, columns[edge] * WIDE)
+                half = multiply_add(b, q, multiply_add(a, p, zero))
+                out[edge] += sum_lanes(multiply_add(d, s, multiply_add(c, r, half)))
+    else:
+        for run in range(begin, end):
+            a = load(block, rows[run] * LANES)
+            for edge in range(starts[run], starts[run + 1]):
                 out[edge] += sum_lanes(multiply_add(a, load(tile, columns[edge] * LANES), zero))
 
 
 @inlined
-def _count(total: int, size: int) -> int:
-    return -(-total // size)
+def _load_wide(array: Any, at: int) -> tuple[Any, Any, Any, Any]:
+    first, second = load(array, at), load(array, at + LANES)
+    return first, second, load(array, at + 2 * LANES), load(array, at + 3 * LANES)
 
 
 @Threaded
 def _multiply_vectors(
-    parts: int, starts: Any, columns: Any, values: Any, bias: Any, x: Any, out: Any
+    parts: int,
+    blocks: Any,
+    rows: Any,
+    starts: Any,
+    columns: Any,
+    values: Any,
+    bias: Any,
+    x: Any,
+    out: Any,
 ) -> None:
     for part in prange(parts):
-        first, last = share(len(bias), LANES, np.intp(part), parts)
+        begin, end = share(len(blocks) - 1, 1, np.intp(part), parts)
         for sample in range(len(x)):
-            for row in range(first, last):
-                total = bias[row]
-                for edge in range(starts[row], starts[row + 1]):
-                    total += values[edge] * x[sample, columns[edge]]
-                out[sample, row] = total
+            for row in range(begin * BLOCK, min(end * BLOCK, len(bias))):
+                out[sample, row] = bias[row]
+            for index in range(begin, end):
+                for run in range(blocks[index], blocks[index + 1]):
+                    total = np.float32(0.0)
+                    for edge in range(starts[run], starts[run + 1]):
+                        total += values[edge] * x[sample, columns[edge]]
+                    out[sample, index * BLOCK + rows[run]] += total
 
 
 @Threaded
 def _multiply_tiles(
     parts: int,
+    blocks: Any,
+    rows: Any,
     starts: Any,
     columns: Any,
     values: Any,
@@ -228,22 +192,27 @@ def _multiply_tiles(
     scratch: Any,
 ) -> None:
     for part in prange(parts):
-        features, width = scratch.shape[1] - _BLOCK, scratch.shape[2]
-        tile, block, zero = scratch[part, :features], scratch[part, features:], np.intp(0)
-        blocks = _count(len(bias), _BLOCK)
-        begin, end = share(_count(len(out), width) * blocks, 1, np.intp(part), parts)
+        features, width, count = scratch.shape[1] - BLOCK, scratch.shape[2], len(blocks) - 1
+        tile, block = scratch[part, :features], scratch[part, features:]
+        begin, end = share(-(-len(out) // width) * count, 1, np.intp(part), parts)
         for job in range(begin, end):
-            sample, first = job // blocks * width, job % blocks * _BLOCK
-            if job == begin or first == 0:
-                _pack(x, turned, sample, zero, features, tile)
-            rows = min(_BLOCK, len(bias) - first)
-            _multiply_block(starts, columns, values, bias, first, rows, tile, block)
-            _transpose(block, zero, zero, rows, min(width, len(out) - sample), out, sample, first)
+            sample, index = job // count * width, job % count
+            if job == begin or index == 0:
+                pack(x, turned, sample, np.intp(0), features, tile)
+            first, height = index * BLOCK, min(BLOCK, len(bias) - index * BLOCK)
+            for row in range(height):
+                for lane in range(0, width, LANES):
+                    store(block, row * width + lane, load_splat(bias, first + row))
+            start, stop = blocks[index], blocks[index + 1]
+            _multiply_block(start, stop, rows, starts, columns, values, tile, block)
+            unpack(block, sample, first, height, out)
 
 
 @Threaded
 def _correlate(
     parts: int,
+    blocks: Any,
+    rows: Any,
     starts: Any,
     columns: Any,
     grad: Any,
@@ -251,17 +220,19 @@ def _correlate(
     x: Any,
     x_turned: bool,
     samples: int,
+    outputs: int,
     out: Any,
     scratch: Any,
 ) -> None:
     # Threads split the rows, never the batch, so each sum has one order.
     for part in prange(parts):
-        features, width = scratch.shape[1] - _BLOCK, scratch.shape[2]
+        features, width = scratch.shape[1] - BLOCK, scratch.shape[2]
         tile, block = scratch[part, :features], scratch[part, features:]
-        begin, end = share(len(starts) - 1, LANES, np.intp(part), parts)
-        for sample in range(0, samples, width):
-            _pack(x, x_turned, sample, np.intp(0), features, tile)
-            for first in range(begin, end, _BLOCK):
-                rows = min(_BLOCK, end - first)
-                _pack(grad, grad_turned, sample, first, rows, block)
-                _correlate_block(starts, columns, first, rows, tile, block, out)
+        begin, end = share(len(blocks) - 1, 1, np.intp(part), parts)
+        for sample in range(0, samples if begin < end else 0, width):
+            pack(x, x_turned, sample, np.intp(0), features, tile)
+            for index in range(begin, end):
+                first = index * BLOCK
+                pack(grad, grad_turned, sample, first, min(BLOCK, outputs - first), block)
+                start, stop = blocks[index], blocks[index + 1]
+                _correlate_block(start, stop, rows, starts, columns, tile, block, out)

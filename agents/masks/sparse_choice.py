@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ..kernels import launch
 from ..kernels.sparse import same_bytes
 from .sparse_pattern import Pattern
+from .sparse_product import is_unwrapped
 
 Execution = Literal["auto", "dense", "sparse"]
 
@@ -37,7 +38,7 @@ def _sparse_is_faster(outputs: int, inputs: int, edges: int, rows: int) -> bool:
 
 def is_readable(topology: Tensor) -> bool:
     """False for a tensor with no one content: a meta tensor, or a stack of masks under `vmap`."""
-    return not topology.is_meta and torch.func.debug_unwrap(topology) is topology
+    return not topology.is_meta and is_unwrapped(topology)
 
 
 class Snapshot:

@@ -50,9 +50,8 @@ class SparseLinear(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         if is_traced(input) or not is_readable(self.edges):
-            edges = self.edges.long()
-            out = indexed_linear(edges[0], edges[1], self.out_features, self.values, input)
-            return out if self.bias is None else out + self.bias
+            outputs, inputs = self.edges.long().unbind()
+            return indexed_linear(outputs, inputs, self.out_features, self.values, input, self.bias)
         return sparse_linear(self.pattern, self.values, input, self.bias)
 
     def extra_repr(self) -> str:

@@ -2,14 +2,13 @@
 
 import warnings
 from functools import cached_property
-from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ..kernels import sparse as kernels
 from ..kernels.launch import compiled_for
+from ..kernels.sparse_layout import Runs, cut_into_runs, tile_width
 
 
 class Pattern:
@@ -28,7 +27,12 @@ class Pattern:
             _check(f"the list of {side}s", units, self.edges)
             if len(stray := units[(units < 0) | (units >= size)]):
                 raise ValueError(f"an edge names {side} {int(stray[0])}, outside 0 to {size - 1}")
-        self._by_output = _compress(self.outputs, self.inputs, shape)
+        if max(self.edges, *shape) >= 2**31:
+            raise ValueError("a sparse layer takes fewer than 2³¹ edges, inputs and outputs")
+        self._places = self.outputs * self.in_features + self.inputs
+        _check_distinct(self._places, self.in_features)
+        self._by_output = _Matrix(self.outputs, self.inputs, shape)
+        self._by_input = _Matrix(self.inputs, self.outputs, (shape[1], shape[0]))
 
     @classmethod
     def from_mask(cls, mask: Tensor) -> "Pattern":
@@ -66,64 +70,47 @@ class Pattern:
         _check("the gradient", grad, len(x), self.out_features, like=x)
         return self._by_output.correlate(grad, x)
 
-    @cached_property
-    def _places(self) -> Tensor:
-        return self.outputs * self.in_features + self.inputs
 
-    @cached_property
-    def _by_input(self) -> "_CompressedRows":
-        return _compress(self.inputs, self.outputs, (self.in_features, self.out_features))
+class _Matrix:
+    """W or its transpose. Each of its layouts is made when first used."""
 
-
-class _CompressedRows(NamedTuple):
-    """CSR indices. `order` lists the edges row by row, and is None if they already are."""
-
-    starts: Tensor
-    columns: Tensor
-    order: Tensor | None
-    shape: tuple[int, int]
+    def __init__(self, rows: Tensor, columns: Tensor, shape: tuple[int, int]) -> None:
+        self._rows, self._columns, self._shape = rows, columns, shape
+        self._layouts: dict[int, Runs] = {}
 
     def multiply(self, values: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
-        if self.order is not None:
-            values = _take(values, self.order)
         if compiled_for(x):
-            return kernels.multiply(*self._arrays(), values, x, bias)
-        out = (self._matrix(_widened(values)) @ _widened(x).T).T.contiguous()
+            return kernels.multiply(self._runs(len(x)), values, x, bias)
+        out = (self._csr(_widened(values)) @ _widened(x).T).T.contiguous()
         return (out if bias is None else out.add_(bias.detach())).to(x.dtype)
 
     def correlate(self, grad: Tensor, x: Tensor) -> Tensor:
         if compiled_for(x):
-            values = kernels.correlate(*self._arrays(), grad, x)
-        else:
-            zeros = self._matrix(_widened(x.new_zeros(len(self.columns))))
-            product = torch.sparse.sampled_addmm(zeros, _widened(grad).T, _widened(x))
-            values = product.values().to(x.dtype)
-        return values if self.order is None else _put(values, self.order, values.shape)
+            return kernels.correlate(self._runs(len(x)), grad, x)
+        zeros = self._csr(_widened(x.new_zeros(len(self._rows))))
+        sums = torch.sparse.sampled_addmm(zeros, _widened(grad).T, _widened(x)).values()
+        return _put(sums.to(x.dtype), self._compressed[2], sums.shape)
 
-    def _arrays(self) -> tuple[Any, Any]:
-        # Unsigned, or Numba tests every index for being negative.
-        return self.starts.numpy().view(np.uint32), self.columns.numpy().view(np.uint32)
+    def _runs(self, samples: int) -> Runs:
+        width = tile_width(samples)
+        if width not in self._layouts:
+            self._layouts[width] = cut_into_runs(self._rows, self._columns, self._shape, width)
+        return self._layouts[width]
 
-    def _matrix(self, values: Tensor) -> Tensor:
+    @cached_property
+    def _compressed(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Each row's first edge, each edge's column, and the order that sorts the edges."""
+        order = (self._rows * self._shape[1] + self._columns).argsort()
+        rows = torch.arange(self._shape[0] + 1, device=order.device)
+        return torch.searchsorted(self._rows[order], rows).int(), self._columns[order].int(), order
+
+    def _csr(self, values: Tensor) -> Tensor:
+        starts, columns, order = self._compressed
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)")
             return torch.sparse_csr_tensor(
-                self.starts, self.columns, values.contiguous(), self.shape, check_invariants=False
+                starts, columns, values[order], self._shape, check_invariants=False
             )
-
-
-def _compress(rows: Tensor, columns: Tensor, shape: tuple[int, int]) -> _CompressedRows:
-    if max(len(rows), *shape) >= 2**31:
-        raise ValueError("a sparse layer takes fewer than 2³¹ edges, inputs and outputs")
-    places, order = rows * shape[1] + columns, None
-    if (places.diff() <= 0).any():
-        places, order = places.sort()
-        if len(twice := places[1:][places.diff() == 0]):
-            output, input = divmod(int(twice[0]), shape[1])
-            raise ValueError(f"the edge from input {input} to output {output} is listed twice")
-        columns = columns[order]
-    starts = torch.searchsorted(places, torch.arange(shape[0] + 1, device=rows.device) * shape[1])
-    return _CompressedRows(starts.int(), columns.int(), order, shape)
 
 
 def _take(source: Tensor, places: Tensor) -> Tensor:
@@ -142,6 +129,14 @@ def _put(values: Tensor, places: Tensor, shape: tuple[int, ...]) -> Tensor:
 def _widened(tensor: Tensor) -> Tensor:
     """Torch's sparse operators lack the 16-bit types."""
     return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _check_distinct(places: Tensor, in_features: int) -> None:
+    if (places.diff() <= 0).any():
+        places = places.sort().values
+        if len(twice := places[1:][places.diff() == 0]):
+            output, input = divmod(int(twice[0]), in_features)
+            raise ValueError(f"the edge from input {input} to output {output} is listed twice")
 
 
 def _check(name: str, tensor: Tensor, *shape: int, like: Tensor | None = None) -> None:

@@ -42,9 +42,10 @@ LAYOUTS = [lambda m: m, lambda m: m.T.contiguous().T, lambda m: m.repeat(1, 2)[:
     shuffled=st.booleans(),
     layout=st.sampled_from(LAYOUTS),
 )
-@example(outputs=139, inputs=77, rows=139, density=0.2, shuffled=True, layout=LAYOUTS[0])
-@example(outputs=139, inputs=77, rows=139, density=0.2, shuffled=False, layout=LAYOUTS[1])
-@example(outputs=70, inputs=9, rows=19, density=0.2, shuffled=False, layout=LAYOUTS[0])
+@example(outputs=267, inputs=301, rows=139, density=0.1, shuffled=True, layout=LAYOUTS[0])
+@example(outputs=301, inputs=267, rows=139, density=0.1, shuffled=False, layout=LAYOUTS[1])
+@example(outputs=140, inputs=9, rows=19, density=0.2, shuffled=False, layout=LAYOUTS[0])
+@example(outputs=300, inputs=9, rows=2, density=0.1, shuffled=True, layout=LAYOUTS[0])
 def test_products_equal_dense_ones(
     monkeypatch, compiled, outputs, inputs, rows, density, shuffled, layout
 ):
