@@ -4,7 +4,7 @@ import copy
 import inspect
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from .common import check_saved, parameters_of, whole_number
 FORMAT = 1
 
 # For each parameter that had a gradient: [gradient], or [gradient, weight] when compensating.
-Queued = dict[Tensor, list[Tensor]]
+Queued = dict[Tensor, Sequence[Tensor]]
 
 
 def compensated(gradient: Tensor, then: Tensor, now: Tensor, strength: float) -> Tensor:
@@ -26,7 +26,7 @@ def compensated(gradient: Tensor, then: Tensor, now: Tensor, strength: float) ->
 
 
 def _shared(name: str) -> Any:
-    # Looked up at every use, because `load_state_dict` replaces these objects.
+    """The wrapped optimiser's attribute, read at every use since loading replaces its state."""
     return property(
         lambda self: getattr(self.optimizer, name),
         lambda self, value: setattr(self.optimizer, name, value),
@@ -36,7 +36,7 @@ def _shared(name: str) -> Any:
 class DelayedOptimizer(Optimizer):
     """Step t applies the gradients handed in at step t − `delay` to the current weights.
 
-    The first `delay` steps change nothing. Parameter groups and state are those of the wrapped
+    The first `delay` steps change nothing. Groups, state and hooks are those of the wrapped
     `optimizer`, so schedulers work, and a gradient meets the learning rate of the step that
     applies it. The queue holds `delay` gradients. A `compensation` λ above 0 corrects each one for
     how far the weights have moved since, and for that keeps the old weights beside it.
@@ -45,14 +45,21 @@ class DelayedOptimizer(Optimizer):
     param_groups = _shared("param_groups")
     state = _shared("state")
     defaults = _shared("defaults")
+    zero_grad = _shared("zero_grad")
+    add_param_group = _shared("add_param_group")
+    register_step_pre_hook = _shared("register_step_pre_hook")
+    register_step_post_hook = _shared("register_step_post_hook")
+    register_state_dict_pre_hook = _shared("register_state_dict_pre_hook")
+    register_state_dict_post_hook = _shared("register_state_dict_post_hook")
+    register_load_state_dict_pre_hook = _shared("register_load_state_dict_pre_hook")
+    register_load_state_dict_post_hook = _shared("register_load_state_dict_post_hook")
 
     def __init__(self, optimizer: Optimizer, delay: int, *, compensation: float = 0.0) -> None:
         _check_delayable(optimizer)
         if not 0 <= compensation < math.inf:
             raise ValueError(f"compensation must be finite, 0 or more, not {compensation!r}")
-        # Optimizer.__init__ would build groups and state of its own. This sets up only the hooks.
+        # Not Optimizer.__init__, which would build groups, state and hooks of its own.
         self.optimizer = optimizer
-        self.__setstate__({})
         self._delay = whole_number(delay, "delay", minimum=0)
         self._compensation = float(compensation)
         self._queue: deque[Queued] = deque()
@@ -75,11 +82,7 @@ class DelayedOptimizer(Optimizer):
             with torch.enable_grad():
                 loss = closure()
         parameters = parameters_of(self)
-        # Copies, since callers zero or reuse their gradient buffers.
-        newest = {p: [p.grad.detach().clone()] for p in parameters if p.grad is not None}
-        if self._compensation:
-            for parameter, kept in newest.items():
-                kept.append(parameter.detach().clone())
+        newest = _copy_gradients(parameters, with_weights=self._compensation > 0)
         if len(self._queue) == self._delay:
             self._apply_oldest(parameters)
         self._queue.append(newest)
@@ -104,12 +107,6 @@ class DelayedOptimizer(Optimizer):
             for parameter, gradient in zip(parameters, handed_in, strict=True):
                 parameter.grad = gradient
         self._queue.popleft()
-
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        self.optimizer.zero_grad(set_to_none)
-
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        self.optimizer.add_param_group(param_group)
 
     def move_pending(self, old: Tensor, new: Tensor, transform: Transform) -> None:
         """Follow a change of mask or shape. `apply_masks` and `remove_units` call this."""
@@ -166,9 +163,12 @@ class DelayedOptimizer(Optimizer):
         return queued
 
     def __getstate__(self) -> dict[str, Any]:
-        # Like torch's, this leaves out hooks and the `step` that a scheduler patches in.
+        # Like torch's, this leaves out the `step` that a scheduler patches in.
         names = ("optimizer", "_delay", "_compensation", "_queue")
         return {name: getattr(self, name) for name in names}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
 
     def __repr__(self) -> str:
         settings = f"delay={self._delay}, compensation={self._compensation}"
@@ -190,7 +190,18 @@ def _check_delayable(optimizer: Optimizer) -> None:
         ) from None
 
 
-def _in_order(queued: Queued, parameters: list[Tensor]) -> list[list[Tensor]]:
+def _copy_gradients(parameters: list[Tensor], *, with_weights: bool) -> Queued:
+    """Copies, since callers zero or reuse their gradient buffers."""
+    found = {p: gradient for p in parameters if (gradient := p.grad) is not None}
+    if not found:
+        return {}
+    columns = [list(found.values()), list(found)] if with_weights else [list(found.values())]
+    with torch.no_grad():
+        copies = [torch._foreach_clone(column) for column in columns]
+    return dict(zip(found, zip(*copies, strict=True), strict=True))
+
+
+def _in_order(queued: Queued, parameters: list[Tensor]) -> list[Sequence[Tensor]]:
     """One list for each parameter, empty where it had no gradient."""
     ordered = [queued.get(parameter, []) for parameter in parameters]
     if sum(map(bool, ordered)) < len(queued):

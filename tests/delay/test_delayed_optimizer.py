@@ -133,6 +133,27 @@ def test_closure_is_evaluated_once_and_its_gradient_is_left_in_place():
     assert (weight.item(), weight.grad.item()) == (-2.0, 7.0)
 
 
+def test_hooks_run_once_for_each_applied_gradient():
+    model, optimizer = copy.deepcopy(build())
+    calls = []
+    optimizer.register_step_post_hook(lambda *_: calls.append("step"))
+    optimizer.register_state_dict_pre_hook(lambda _: calls.append("save"))
+    train(model, optimizer, range(5))
+    optimizer.state_dict()
+    assert calls == ["step", "step", "save"]
+
+
+def test_a_gradient_scaler_queues_unscaled_gradients_and_skips_overflows():
+    weight, scaler = nn.Parameter(torch.zeros(1)), torch.amp.GradScaler("cpu")
+    optimizer = DelayedOptimizer(optim.SGD([weight], lr=1.0, fused=True), 1)
+    for slope in (2.0, torch.inf, 3.0, 7.0):
+        optimizer.zero_grad()
+        scaler.scale(slope * weight).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert weight.item() == -5.0
+
+
 def test_sparse_gradients():
     table = nn.Embedding(4, 2, sparse=True)
     before = table.weight.detach().clone()
