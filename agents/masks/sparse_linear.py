@@ -50,8 +50,10 @@ class SparseLinear(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         if is_traced(input) or not is_readable(self.edges):
-            outputs, inputs = self.edges.long().unbind()
+            outputs, inputs = self.edges[0].long(), self.edges[1].long()
             return indexed_linear(outputs, inputs, self.out_features, self.values, input, self.bias)
+        if torch.is_autocast_enabled(input.device.type):
+            input = input.to(self.values.dtype)
         return sparse_linear(self.pattern, self.values, input, self.bias)
 
     def extra_repr(self) -> str:

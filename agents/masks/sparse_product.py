@@ -32,7 +32,8 @@ def indexed_linear(
 ) -> Tensor:
     """x Wᵀ + bias in operators that every tracer knows. It holds one number per row and edge."""
     terms = x.index_select(-1, inputs) * values
-    out = terms.new_zeros((*x.shape[:-1], size)).index_add(-1, outputs, terms)
+    shape = x.shape[:-1] + (size,)  # noqa: RUF005 (torch.fx can't unpack a shape)
+    out = terms.new_zeros(shape).index_add(-1, outputs, terms)
     return out if bias is None else out + bias
 
 

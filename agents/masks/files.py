@@ -1,0 +1,182 @@
+"""Reads masks from the files that people save them in. No file can make it run code."""
+
+import codecs
+import csv
+import os
+import pickle
+import zipfile
+import zlib
+from collections.abc import Mapping
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+import torch
+
+Masks = np.ndarray | dict[str, np.ndarray]
+_Line = tuple[int, list[str]]  # its number in the file, and its cells
+
+_CHECKPOINT_KEYS = ("masks", "state_dict", "model_state_dict", "model")
+_WORDS = {"true": 1.0, "false": 0.0}
+_DAMAGE = (EOFError, KeyError, RuntimeError, csv.Error, zipfile.BadZipFile, zlib.error)
+
+
+def load_masks(path: str | os.PathLike[str]) -> Masks:
+    """The masks in a .npz, .pt, .npy or CSV file: by name, or one array if the file names none.
+
+    From a state dict, each `name_mask` is returned as `name`. `apply_masks` checks shapes and
+    values.
+    """
+    path = Path(path).expanduser()
+    suffix = path.suffix.lower()
+    try:
+        if suffix in (".npy", ".npz"):
+            return _read_numpy(path)
+        if suffix in (".pt", ".pth"):
+            return _read_torch(path)
+        if suffix in (".csv", ".tsv", ".txt"):
+            return _read_table(path)
+        raise ValueError("its name should end in .npy, .npz, .pt, .pth, .csv, .tsv or .txt")
+    except ValueError as error:
+        raise ValueError(f"can't read masks from {path}: {error}") from None
+    except _DAMAGE as error:
+        raise ValueError(f"can't read masks from {path}: it is damaged ({error!r})") from None
+
+
+def _read_numpy(path: Path) -> Masks:
+    with path.open("rb") as file:
+        try:
+            content = np.load(file, allow_pickle=False)
+            arrays = {"arr_0": content} if isinstance(content, np.ndarray) else dict(content)
+        except ValueError as error:
+            if "pickle" not in str(error):
+                raise
+            raise ValueError(
+                "it is not a NumPy file of plain arrays. Save them with np.savez(path, **masks)"
+            ) from None
+    if {"format", "shape", "data"} <= arrays.keys():
+        return scipy.sparse.load_npz(path).toarray()
+    return _as_array(arrays["arr_0"], "it") if list(arrays) == ["arr_0"] else _by_name(arrays)
+
+
+def _read_torch(path: Path) -> Masks:
+    with path.open("rb") as file:
+        try:
+            with torch.sparse.check_sparse_tensor_invariants():
+                content = torch.load(file, map_location="cpu", weights_only=True)
+        except (pickle.UnpicklingError, IndexError, OSError):
+            raise ValueError(
+                "it is not a torch file of plain tensors. Save a dict of tensors, or a state_dict()"
+            ) from None
+    if not isinstance(content, Mapping):
+        return _as_array(content, "it")
+    nested = (content[key] for key in _CHECKPOINT_KEYS if isinstance(content.get(key), Mapping))
+    return _by_name(next(nested, content))
+
+
+def _by_name(content: Mapping[Any, Any]) -> dict[str, np.ndarray]:
+    entries = {str(name): value for name, value in content.items()}
+    masks = {
+        name.removesuffix("_mask"): entries[name] for name in entries if name.endswith("_mask")
+    }
+    # In a state dict a mask stands beside its weight, which tells it from, say, `attn_mask`.
+    beside = {name: masks[name] for name in masks if {name, f"{name}_orig"} & entries.keys()}
+    chosen = beside or {name.removesuffix("_mask"): value for name, value in entries.items()}
+    if not chosen:
+        raise ValueError("it is empty")
+    return {name: _as_array(value, repr(name)) for name, value in chosen.items()}
+
+
+def _as_array(value: Any, name: str) -> np.ndarray:
+    if isinstance(value, torch.Tensor):
+        value = value.detach().to_dense()
+        value = (value.float() if value.dtype is torch.bfloat16 else value).numpy()
+    if not isinstance(value, np.ndarray) or value.dtype.kind not in "biuf":
+        raise ValueError(f"{name} is not an array of numbers, or a dict of them by parameter name")
+    return value.astype(value.dtype.newbyteorder("="), copy=False)
+
+
+def _read_table(path: Path) -> np.ndarray:
+    lines = _without_labels(_split(_decode(path.read_bytes())))
+    table = []
+    for number, cells in lines:
+        if len(cells) != len(lines[0][1]):
+            raise ValueError(
+                f"line {number} has {len(cells)} values, "
+                f"but line {lines[0][0]} has {len(lines[0][1])}"
+            )
+        table.append(row := [_number(cell) for cell in cells])
+        if None in row:
+            raise ValueError(f"line {number} holds {cells[row.index(None)]!r}. Use only 0 and 1")
+    return np.array(table)
+
+
+def _decode(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16")
+    # Only labels can be outside ASCII, and they are dropped.
+    return data.decode("utf-8-sig", errors="replace").rstrip("\x1a")
+
+
+def _split(text: str) -> list[_Line]:
+    lines = [
+        (number, line)
+        for number, line in enumerate(text.splitlines(), start=1)
+        if line.strip(' \t,;"') and not line.lstrip().startswith(("#", "sep="))
+    ]
+    # The last line holds values, where the first may be a title.
+    last = lines[-1][1].strip() if lines else ""
+    delimiter = next((mark for mark in "\t;|," if mark in last), " ")
+    rows = []
+    for number, line in lines:
+        line = line.strip() if delimiter == " " else line
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+        rows.append((number, [cell.strip() for cell in cells]))
+    # A spreadsheet pads every row with the empty columns around the table.
+    used = {index for _, cells in rows for index, cell in enumerate(cells) if cell}
+    first, end = min(used, default=0), max(used, default=0) + 1
+    return [(number, cells[first:end]) for number, cells in rows]
+
+
+def _without_labels(lines: list[_Line]) -> list[_Line]:
+    """Drop titles, a header row and an index column. Nothing that could be a mask is dropped."""
+    indexed = False
+    while lines:
+        corner, *rest = header = lines[0][1]
+        numbered = len(lines) > 1 and (_counts(header) or (_counts(rest) and _is_text([corner])))
+        # pandas and R leave the corner empty above an index.
+        blank_corner = not corner and (_is_text(rest) or _counts(rest, least=0))
+        if not (_is_text(header) or numbered or blank_corner):
+            break
+        indexed = blank_corner and all(cells and cells[0] for _, cells in lines[1:])
+        lines = lines[1:]
+        if not _is_text(header):
+            break
+    if not lines:
+        raise ValueError("it holds no rows of numbers")
+    column = [cells[0] if cells else "" for _, cells in lines]
+    if len(lines[0][1]) > 1 and (indexed or (all(column) and _is_text(column)) or _counts(column)):
+        return [(number, cells[1:]) for number, cells in lines]
+    return lines
+
+
+def _is_text(cells: list[str]) -> bool:
+    return all(_number(cell) is None for cell in cells)
+
+
+def _counts(cells: list[str], least: int = 2) -> bool:
+    """Whether the cells count up from 0 or 1, and reach `least`: no mask reaches 2."""
+    return any(
+        len(cells) + start > least and cells == [str(start + i) for i in range(len(cells))]
+        for start in (0, 1)
+    )
+
+
+@lru_cache(maxsize=64)
+def _number(cell: str) -> float | None:
+    try:
+        return float(cell.replace(",", "."))
+    except ValueError:
+        return _WORDS.get(cell.lower())
