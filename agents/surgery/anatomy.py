@@ -37,13 +37,19 @@ class Anatomy(NamedTuple):
     unit_dim: int  # in the tensors that pass through the layer
     recurrent: bool = False
 
+    @property
+    def sides(self) -> list[Units]:
+        return (
+            [self.outputs] if self.inputs in (None, self.outputs) else [self.inputs, self.outputs]
+        )
+
 
 def anatomy_of(layer: nn.Module) -> Anatomy | None:
     """How to shrink `layer`, or None if that is not known."""
-    anatomy = _describe(layer) if _has_stock_forward(layer) else None
-    if anatomy is None:
+    anatomy = _describe(layer)
+    if anatomy is None or not _has_stock_forward(layer):
         return None
-    named = {axis.name for units in anatomy[:2] if units for axis in units.axes}
+    named = {axis.name for units in anatomy.sides for axis in units.axes}
     known = named | {f"{name}_mask" for name in named} | {"num_batches_tracked"}
     held = {name for name, _ in (*layer.named_parameters(), *layer.named_buffers())}
     # Anything else, such as the factors of a weight norm, would be left at its old size.

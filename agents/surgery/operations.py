@@ -71,6 +71,12 @@ def result_labels(call: Call) -> list[Tensor]:
     return (rule if call.args else _unknown)(call)
 
 
+def scalar_operands(call: Call) -> list[float]:
+    """The plain numbers in an arithmetic operation, such as n in `x / n`."""
+    operands = (*call.args, *call.kwargs.values()) if _RULES.get(call.name) is _elementwise else ()
+    return [float(operand) for operand in operands if isinstance(operand, int | float)]
+
+
 def _unknown(call: Call) -> list[Tensor]:
     reason = f"pass through {call.name} in {call.module}, which is not supported"
     for operand in tensors_in(call.args, call.kwargs):
@@ -84,6 +90,10 @@ def _created(call: Call) -> list[Tensor]:
 
 def _converted(call: Call) -> list[Tensor]:
     return [call.labels_of(call.args[0])]
+
+
+def _copied(call: Call) -> list[Tensor]:
+    return [call.labels_of(call.argument(1, "other"))]
 
 
 def _moved(call: Call) -> list[Tensor]:
@@ -171,6 +181,7 @@ _RULES: dict[str, Callable[[Call], list[Tensor]]] = {
         (CONVERTING, _converted),
         (REDUCING, _reduced),
         (CREATING, _created),
+        ("copy", _copied),
         ("interpolate pad", _spatial),
         ("softmax log_softmax", _normalised),
     ]

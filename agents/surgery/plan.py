@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -22,7 +23,7 @@ class Planner:
         self.anatomies = [anatomy for module in self.names if (anatomy := anatomy_of(module))]
         self.numbers: dict[Units, Tensor] = {}
         count = 1
-        for units in {units: None for anatomy in self.anatomies for units in anatomy[:2] if units}:
+        for units in (units for anatomy in self.anatomies for units in anatomy.sides):
             self.numbers[units] = torch.arange(count, count + units.size, device="cpu")
             count += units.size
         self.ties = Ties()
@@ -77,13 +78,11 @@ class Planner:
             kept_state = {place: keeps[units] for place, units in original.states.items()}
             with sandbox(self.model):
                 silence(cuts)
-                expected = self._trace(training, self.numbers, Ties(), {}).observed
+                expected = self._trace(training, self.numbers, Ties(), {})
             with sandbox(self.model):
                 apply_cuts(cuts)
-                found = self._trace(training, numbers, ties, kept_state).observed
-            if len(found) != len(expected) or not all(
-                _agree(old, new.values, gone) for old, new in zip(expected, found, strict=True)
-            ):
+                found = self._trace(training, numbers, ties, kept_state)
+            if not _agree(expected, found, gone):
                 return False
         # Equal values alone prove little where the example leaves many units at zero.
         return not self.ties.broken_in(ties, set(gone.tolist()))
@@ -100,7 +99,16 @@ class Planner:
         return trace
 
 
-def _agree(old: Observed, new: Tensor, gone: Tensor) -> bool:
+def _agree(old: Trace, new: Trace, gone: Tensor) -> bool:
+    if (len(old.scalars), len(old.observed)) != (len(new.scalars), len(new.observed)):
+        return False
+    pairs = zip(old.observed, new.observed, strict=True)
+    return np.allclose(old.scalars, new.scalars, 1e-5, 0, equal_nan=True) and all(
+        _close(before, after.values, gone) for before, after in pairs
+    )
+
+
+def _close(old: Observed, new: Tensor, gone: Tensor) -> bool:
     expected = old.values[~torch.isin(old.labels, gone)]
     if expected.numel() != new.numel():
         return False

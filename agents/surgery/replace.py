@@ -3,9 +3,11 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ..optimizers import HoldsPending
 from .cuts import as_optimizers
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -87,3 +89,14 @@ def _drop(optimizer: Optimizer, parameter: Tensor) -> None:
         del group["params"][place]
         if "param_names" in group:
             del group["param_names"][place]
+        if isinstance(optimizer, HoldsPending):
+            _forget_queued(optimizer, parameter, optimizer.param_groups)
+
+
+def _forget_queued(optimizer: HoldsPending, old: Tensor, groups: Sequence[dict[str, Any]]) -> None:
+    """Queued gradients can only be moved, so those of `old` are overwritten by a survivor's own."""
+    survivors = (p for group in groups for p in group["params"] if p.requires_grad)
+    if (survivor := next(survivors, None)) is not None:
+        optimizer.move_pending(old, old, lambda _: torch.zeros_like(survivor))
+        optimizer.move_pending(survivor, old, lambda queued: queued)
+        optimizer.move_pending(old, survivor, lambda queued: queued)

@@ -11,7 +11,15 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .anatomy import Anatomy, Units
-from .operations import LEAKING, Call, assigned_labels, name_of, result_labels, tensors_in
+from .operations import (
+    LEAKING,
+    Call,
+    assigned_labels,
+    name_of,
+    result_labels,
+    scalar_operands,
+    tensors_in,
+)
 from .sandbox import cuda_devices, random_state
 from .ties import NO_UNIT, Ties
 
@@ -32,6 +40,7 @@ class Trace(TorchFunctionMode):
         self.called: set[nn.Module] = set()
         self.observed: list[Observed] = []
         """The output of each layer and of the model, up to the first random draw."""
+        self.scalars: list[float] = []
         self.states: dict[int, Units] = {}
         """The example inputs that are the state of a recurrent layer, by their place."""
         self._labels = WeakIdKeyDictionary()
@@ -88,6 +97,7 @@ class Trace(TorchFunctionMode):
             lambda t: before[id(t)],
             self.ties,
         )
+        self.scalars += scalar_operands(call)
         if call.name == "setitem":
             self._label(args[0], assigned_labels(call))
         elif (results := tensors_in(result)) or call.name in LEAKING:
@@ -104,7 +114,8 @@ class Trace(TorchFunctionMode):
                 )
                 label = self.ties.obstacle(f"are tied to the model's input {place}")
                 self._input_places[int(label)] = place
-                self._label(leaves[place], label)
+                if leaf.is_floating_point():  # a flag that resets the state must not hide it
+                    self._label(leaves[place], label)
         return tree_unflatten(leaves, structure)
 
     def _call_module(
@@ -156,7 +167,10 @@ class Trace(TorchFunctionMode):
     def _observe(self, output: Any) -> None:
         # Noise of another shape is other noise, so nothing after a draw can be compared.
         if torch.equal(random_state(self._devices), self._random_state):
-            self.observed += [Observed(t.clone(), self._labels_of(t)) for t in tensors_in(output)]
+            for tensor in tensors_in(output):
+                labels = self._labels_of(tensor)
+                if (labels >= NO_UNIT).any():  # or else it is an input, handed back
+                    self.observed.append(Observed(tensor.clone(), labels))
 
     def _label(self, tensor: Tensor, labels: Tensor) -> None:
         self._labels[tensor] = labels.expand(tensor.shape)

@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import parametrizations, prune
 from torch.testing import assert_close
+from torchrl.modules import LSTMModule
 
 from sparsefly.agents.masks.apply import apply_masks, maskable_weights
 from sparsefly.agents.masks.layers import masked_weights, set_execution
@@ -309,6 +310,17 @@ def test_a_tensordict_module():
     assert_close(model(data)["y"], expected)
 
 
+def test_torchrls_lstm_module_with_live_state():
+    memory = LSTMModule(input_size=3, hidden_size=4, in_key="x", out_key="h")
+    model = TensorDictSequential(memory, TensorDictModule(L(4, 2), ["h"], ["y"]))
+    state = {f"recurrent_state_{part}": torch.randn(5, 1, 4) for part in "hc"}
+    data = TensorDict(x=torch.randn(ROWS), is_init=torch.arange(5)[:, None] < 2, batch_size=[5])
+    readers = {"module.0.lstm.weight_hh_l0": [0], "module.1.module": [0]}
+    expected = silenced(model, readers)(data.clone().update(state))["y"]
+    remove_units(model, "module.0.lstm", [0], example_inputs=data.clone().update(state))
+    assert_close(model(data.update({k: v[..., 1:] for k, v in state.items()}))["y"], expected)
+
+
 def test_a_branch_that_runs_only_in_training_follows():
     model = through(lambda m, h: h + m.extra(h) if m.training else h, extra=L(4, 1)).eval()
     remove_units(model, "a", [1], example_inputs=torch.randn(ROWS))
@@ -406,7 +418,8 @@ REFUSED = {
     "meet 'gain'": lambda: through(lambda m, h: h * m.gain, gain=nn.Parameter(torch.ones(4))),
     "model's input": lambda: Net(lambda m, x: x + m.a(x), a=L(3, 3)),
     "size that is written": lambda: through(lambda m, h: h.view(-1, 4)),
-    "number or the positions": lambda: through(lambda m, h: h / h.shape[1]),
+    "number or the positions": lambda: through(lambda m, h: 0 * h / h.shape[1]),
+    "compute something else": lambda: through(lambda m, h: h / torch.tensor(h.shape[1])),
     "positions of the units": lambda: through(lambda m, h: 0 * h[:, 2:3], 1),
     "would lose all its in_features": lambda: through(lambda m, h: h[:, 1:2], 1),
     "does not call": lambda: Net(lambda m, x: m.b(x), a=L(3, 4), b=L(3, 2)),

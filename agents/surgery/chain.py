@@ -1,0 +1,106 @@
+"""Removes hidden units from a `Network`. It is a plain chain, so it needs no tracing."""
+
+from collections.abc import Iterable, Mapping
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ..networks.modules import Actor, Critic
+from ..networks.network import Network
+from ..networks.recurrent import ResettableLSTM
+from .anatomy import Anatomy, Units, anatomy_of, recurrent_anatomy
+from .cuts import Cut, as_optimizers, commit_cuts, keep_mask
+
+KeptState = dict[str, Tensor]
+"""For each key of the recurrent state that has shrunk, the indices that stay on its last axis."""
+
+_ACTIVATIONS = (nn.Tanh, nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Sigmoid, nn.Identity)
+
+
+class Hidden(NamedTuple):
+    """The outputs of one layer, which reach `readers`, the inputs of the next, and nothing else."""
+
+    units: Units
+    activation: nn.Module
+    readers: Units
+
+    def spread(self, per_unit: Tensor) -> Tensor:
+        """One entry for each reader. A flattened channel has several."""
+        return per_unit.repeat_interleave(self.readers.size // self.units.size)
+
+    def cuts(self, keep: Tensor) -> list[Cut]:
+        return [] if keep.all() else [Cut(self.units, keep), Cut(self.readers, self.spread(keep))]
+
+
+def hidden_layers(network: Network) -> dict[str, Hidden]:
+    """The layers that can lose units, in order, by names such as "layers.0"."""
+    layers = list(network.layers)
+    places = [place for place, layer in enumerate(layers) if not _is_passive(layer)]
+    found = {}
+    for start, end in pairwise(places):
+        writer, reader = layer_anatomy(layers[start]), layer_anatomy(layers[end])
+        if not (writer and reader and _is_mixing(writer) and _is_mixing(reader) and reader.inputs):
+            continue
+        between = layers[start + 1 : end]
+        activations = [layer for layer in between if not isinstance(layer, nn.Flatten)]
+        if isinstance(layers[start], nn.Conv1d) and len(activations) < len(between):
+            fits = reader.unit_dim == -1
+        else:
+            fits = reader.unit_dim == writer.unit_dim and reader.inputs.size == writer.outputs.size
+        if fits:
+            hidden = Hidden(writer.outputs, nn.Sequential(*activations), reader.inputs)
+            found[f"layers.{start}"] = hidden
+    return found
+
+
+def layer_anatomy(layer: nn.Module) -> Anatomy | None:
+    return recurrent_anatomy(layer) if type(layer) is ResettableLSTM else anatomy_of(layer)
+
+
+def _is_passive(layer: nn.Module) -> bool:
+    if type(layer) is nn.Flatten:
+        return (layer.start_dim, layer.end_dim) == (1, -1)
+    return type(layer) in _ACTIVATIONS
+
+
+def _is_mixing(anatomy: Anatomy) -> bool:
+    kinds = (nn.Linear, nn.Conv1d, ResettableLSTM)
+    return isinstance(anatomy.outputs.layer, kinds) and anatomy.inputs is not anatomy.outputs
+
+
+def network_of(model: nn.Module) -> Network | None:
+    """The network of a built-in actor or critic, or `model` itself if it is one."""
+    if isinstance(model, Actor | Critic):
+        return model.network
+    return model if isinstance(model, Network) else None
+
+
+def hidden_sizes(network: Network) -> dict[str, int]:
+    return {name: hidden.units.size for name, hidden in hidden_layers(network).items()}
+
+
+def shrink_network(
+    network: Network, indices: Mapping[str, Any], *, optimizers: Iterable[Optimizer] = ()
+) -> KeptState:
+    """Remove the units `indices[name]` from each hidden layer named, or on bad input from none."""
+    layers, cuts = hidden_layers(network), []
+    for name, gone in indices.items():
+        if name not in layers:
+            raise ValueError(
+                f"{name!r} is not a hidden layer that can lose units. "
+                f"These are: {', '.join(layers) or 'none'}"
+            )
+        cuts += layers[name].cuts(keep_mask(gone, layers[name].units.size, name))
+    commit_cuts(network, cuts, as_optimizers(optimizers))
+    return kept_state(cuts)
+
+
+def kept_state(cuts: Iterable[Cut]) -> KeptState:
+    return {
+        key: keep.nonzero()[:, 0].to(next(units.layer.parameters()).device)
+        for units, keep in cuts
+        if isinstance(units.layer, ResettableLSTM) and "hidden_size" in units.size_names
+        for key in units.layer.state_shapes
+    }

@@ -1,0 +1,140 @@
+"""Finds the hidden units that masks have cut off, and drops them without changing the outputs.
+
+A unit is disconnected if no path leads from it to the outputs, or if none leads to it from the
+observation. The second kind is constant, and moves into the bias of the next layer. An LSTM unit
+is never constant, since its cell fills up over time even with no input.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ..masks.layers import mask_of, masked_weight
+from ..networks.network import Network
+from ..networks.recurrent import ResettableLSTM
+from .chain import Hidden, KeptState, hidden_layers, kept_state, network_of
+from .cuts import as_optimizers, check_cuts, commit_cuts
+from .replace import Model
+
+
+class _Constants(NamedTuple):
+    where: Tensor
+    values: Tensor
+
+
+def compact(actor: Model, *, optimizers: Iterable[Optimizer] = ()) -> Model:
+    """Drop the disconnected units of a built-in actor or critic in place, and return it.
+
+    Its outputs stay the same, up to rounding. Each layer keeps at least one unit.
+    """
+    network = network_of(actor)
+    if network is None:
+        raise TypeError(
+            f"compact takes what make_actor or make_critic builds, not a {type(actor).__name__}"
+        )
+    compact_network(network, optimizers=optimizers)
+    return actor
+
+
+@torch.no_grad()
+def compact_network(network: Network, *, optimizers: Iterable[Optimizer] = ()) -> KeptState:
+    optimizers = as_optimizers(optimizers)
+    layers = list(hidden_layers(network).values())
+    constants = _constants(layers)
+    cuts, shifts = [], []
+    for hidden, keep, constant in zip(
+        layers, _connected(layers, constants), constants, strict=True
+    ):
+        keep[0] |= ~keep.any()
+        cuts += hidden.cuts(keep.cpu())
+        if (bias := _open_bias(hidden)) is not None:
+            shifts.append((bias, _drive(hidden, constant.values * ~keep)))
+    check_cuts(network, cuts, optimizers)
+    for bias, shift in shifts if cuts else []:
+        bias += shift
+    commit_cuts(network, cuts, optimizers)
+    return kept_state(cuts)
+
+
+@torch.no_grad()
+def count_disconnected(network: Network) -> int:
+    layers = list(hidden_layers(network).values())
+    return sum(int((~keep).sum()) for keep in _connected(layers, _constants(layers)))
+
+
+def _constants(layers: Sequence[Hidden]) -> list[_Constants]:
+    """In each layer, the constant units that the next can absorb. All other values are zero."""
+    found: list[_Constants] = []
+    for place, hidden in enumerate(layers):
+        layer = hidden.units.layer
+        values = next(layer.parameters()).new_zeros(hidden.units.size)
+        where = torch.zeros_like(values, dtype=torch.bool)
+        if not isinstance(layer, ResettableLSTM):
+            active = _active(layer, "weight")
+            if (bias := masked_weight(layer, "bias")) is not None:
+                values = values + bias
+            if place and (before := layers[place - 1]).readers.layer is layer:
+                active = active & ~before.spread(found[-1].where)
+                values = values + _drive(before, found[-1].values)
+            values, where = hidden.activation(values), ~active.any(1)
+            if _open_bias(hidden) is None:
+                where &= values == 0
+        found.append(_Constants(where, torch.where(where, values, 0.0)))
+    return found
+
+
+def _connected(layers: Sequence[Hidden], constants: Sequence[_Constants]) -> list[Tensor]:
+    """In each layer, the units that vary and that reach the outputs."""
+    found: list[Tensor] = []
+    needed_rows: dict[nn.Module, Tensor] = {}
+    for hidden, constant in zip(reversed(layers), reversed(constants), strict=True):
+        layer, reader = hidden.units.layer, hidden.readers.layer
+        active = _active(reader, hidden.readers.axes[0].name)
+        if reader in needed_rows:
+            active = active[needed_rows[reader]]
+        keep = active.any(0).view(hidden.units.size, -1).any(1) & ~constant.where
+        needed_rows[layer] = keep
+        if isinstance(layer, ResettableLSTM):
+            keep, needed_rows[layer] = _needed_in_lstm(layer, keep)
+        found.append(keep)
+    return found[::-1]
+
+
+def _needed_in_lstm(lstm: ResettableLSTM, needed: Tensor) -> tuple[Tensor, Tensor]:
+    """The units on which the outputs `needed` depend at any depth, and the first depth's rows."""
+    anywhere, rows = needed.clone(), needed.repeat(4)
+    for depth in reversed(range(lstm.num_layers)):
+        recurrent = _active(lstm, f"weight_hh_l{depth}")
+        while not (wider := needed | recurrent[needed.repeat(4)].any(0)).equal(needed):
+            needed = wider
+        anywhere |= needed
+        rows = needed.repeat(4)
+        needed = _active(lstm, f"weight_ih_l{depth}")[rows].any(0)
+    return anywhere, rows
+
+
+def _active(layer: nn.Module, name: str) -> Tensor:
+    """[outputs, inputs]: whether any weight joins the two."""
+    mask = mask_of(layer, name)
+    if mask is None:
+        mask = torch.ones_like(layer.get_parameter(name), dtype=torch.bool)
+    return mask.any(2) if mask.ndim == 3 else mask
+
+
+def _drive(hidden: Hidden, values: Tensor) -> Tensor:
+    """What units that hold `values` add to each output of the next layer."""
+    weight = masked_weight(hidden.readers.layer, hidden.readers.axes[0].name)
+    return (weight.sum(2) if weight.ndim == 3 else weight) @ hidden.spread(values)
+
+
+def _open_bias(hidden: Hidden) -> Tensor | None:
+    """The bias of the next layer, if it can stand in for a constant input."""
+    reader = hidden.readers.layer
+    if isinstance(reader, nn.Conv1d) and reader.padding_mode == "zeros" and reader.padding != (0,):
+        return None  # the ends see less of the constant than the middle does
+    name = "bias_ih_l0" if isinstance(reader, ResettableLSTM) else "bias"
+    mask = mask_of(reader, name)
+    return getattr(reader, name) if mask is None or mask.all() else None
