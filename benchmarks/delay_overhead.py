@@ -18,20 +18,23 @@ from torch.optim import SGD, Adam, Optimizer
 
 from sparsefly.agents.delay import DelayedOptimizer, LateFeedback, StepLearner
 
-BATCH, DELAY = 64, 4
+DELAY = 4
+TIMED_BATCH, LONG_RUN_BATCH = 64, 4  # a small batch keeps the long run short
 Step = Callable[[], object]
 MakeOptimizer = Callable[[Iterable[Tensor]], Optimizer]
 FUSED_ADAM = partial(Adam, fused=True)
 
 
-def task() -> tuple[nn.Sequential, Tensor, Tensor]:
+def task(batch: int) -> tuple[nn.Sequential, Tensor, Tensor]:
     torch.manual_seed(0)
     layers = nn.Linear(17, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 6)
-    return nn.Sequential(*layers), torch.randn(BATCH, 17), torch.randn(BATCH, 6)
+    return nn.Sequential(*layers), torch.randn(batch, 17), torch.randn(batch, 6)
 
 
-def training_step(make: MakeOptimizer, delay: int | None, compensation: float = 0.0) -> Step:
-    model, x, target = task()
+def training_step(
+    batch: int, make: MakeOptimizer, delay: int | None, compensation: float = 0.0
+) -> Step:
+    model, x, target = task(batch)
     optimizer = make(model.parameters())
     if delay is not None:
         optimizer = DelayedOptimizer(optimizer, delay, compensation=compensation)
@@ -45,7 +48,7 @@ def training_step(make: MakeOptimizer, delay: int | None, compensation: float = 
 
 
 def late_feedback_step() -> Step:
-    model, x, target = task()
+    model, x, target = task(LONG_RUN_BATCH)
     optimizer, feedback = FUSED_ADAM(model.parameters()), LateFeedback(model)
 
     def step() -> None:
@@ -59,7 +62,7 @@ def late_feedback_step() -> Step:
 
 
 def step_learner_step() -> Step:
-    model, x, _ = task()
+    model, x, _ = task(LONG_RUN_BATCH)
     parts = model[:4], model[4:]
     learner = StepLearner(
         lambda previous, current: (model(previous["x"]) - model(current["x"]) - 1).square().sum(1),
@@ -67,11 +70,11 @@ def step_learner_step() -> Step:
         max_grad_norm=1.0,
     )
     learner.start({"x": x})
-    return lambda: learner.step({"x": torch.randn_like(x)}, done=torch.rand(BATCH) < 0.1)
+    return lambda: learner.step({"x": torch.randn_like(x)}, done=torch.rand(len(x)) < 0.1)
 
 
 TOOLS = {
-    "DelayedOptimizer": partial(training_step, FUSED_ADAM, DELAY),
+    "DelayedOptimizer": partial(training_step, LONG_RUN_BATCH, FUSED_ADAM, DELAY),
     "LateFeedback": late_feedback_step,
     "StepLearner": step_learner_step,
 }
@@ -89,7 +92,7 @@ def report_time() -> None:
     print("|---" * 6 + "|")
     for name, make in {"Adam": Adam, "fused Adam": FUSED_ADAM, "SGD": SGD}.items():
         variants = (None, 0.0), (0, 0.0), (DELAY, 0.0), (64, 0.0), (DELAY, 1.0)
-        steps = [training_step(make, *variant) for variant in variants]
+        steps = [training_step(TIMED_BATCH, make, *variant) for variant in variants]
         for step in steps:
             seconds_per_step(step, 100)  # also fills the queue
         # Short interleaved rounds, so that a slow spell of the machine hits all variants alike.
