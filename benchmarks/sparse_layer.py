@@ -6,10 +6,10 @@ python benchmarks/sparse_layer.py [--threads 1 2] [--parts layer grid]
 import argparse
 import copy
 import itertools
-import statistics
 import time
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -46,21 +46,21 @@ def training_step(layer: nn.Module, batch: int) -> Callable[[], None]:
     return step
 
 
-def seconds(layers: list[nn.Module], batch: int, rounds: int, span: float) -> list[float]:
-    """Each layer's median time in its best round. They take turns, to share the machine's noise."""
+def seconds(step: Callable[[], None]) -> float:
+    start = time.perf_counter()
+    step()
+    return time.perf_counter() - start
+
+
+def timings(layers: list[nn.Module], batch: int, *, burst: int, span: float) -> np.ndarray:
+    """Seconds a step, as [round, layer]. Layers take turns, to share the machine's noise."""
     steps = [training_step(layer, batch) for layer in layers]
     for step in steps:
         step()
-    medians = [[median_time(step, span) for step in steps] for _ in range(rounds)]
-    return [min(column) for column in zip(*medians, strict=True)]
-
-
-def median_time(step: Callable[[], None], span: float) -> float:
-    marks = [time.perf_counter()]
-    while marks[-1] - marks[0] < span:
-        step()
-        marks.append(time.perf_counter())
-    return statistics.median(b - a for a, b in itertools.pairwise(marks))
+    rounds, end = [], time.perf_counter() + span
+    while len(rounds) < 3 or time.perf_counter() < end:
+        rounds.append([np.median([seconds(step) for _ in range(burst)]) for step in steps])
+    return np.array(rounds)
 
 
 def show_layer() -> None:
@@ -70,7 +70,7 @@ def show_layer() -> None:
         dense, auto = masked_pair(1024, 1024, sparsity)
         outputs, inputs = auto.weight_mask.nonzero(as_tuple=True)
         listed = SparseLinear(1024, 1024, inputs=inputs, outputs=outputs)
-        base, *others = seconds([dense, auto, listed], 256, rounds=5, span=0.1)
+        base, *others = np.median(timings([dense, auto, listed], 256, burst=9, span=2), axis=0)
         cells = "".join(f"{1e3 * t:9.2f} ms{base / t:5.1f}×" for t in others)
         print(f"{sparsity:8.0%}{1e3 * base:11.2f} ms{cells}{f'{target:7}×' if target else ''}")
 
@@ -83,9 +83,10 @@ def show_grid() -> None:
         cells = ""
         for sparsity in SPARSITIES:
             dense, auto = masked_pair(*shape, sparsity)
-            base, chosen = seconds([dense, auto], batch, rounds=4, span=0.008)
-            worst = max(worst, chosen / base)
-            cells += f"{chosen / base:7.2f}{' ' if auto.sparse_pattern(batch) is None else '*'}"
+            base, chosen = timings([dense, auto], batch, burst=1, span=0.08).T
+            ratio = np.median(chosen / base)
+            worst = max(worst, ratio)
+            cells += f"{ratio:7.2f}{' ' if auto.sparse_pattern(batch) is None else '*'}"
         print(f"{shape[0]:4} × {shape[1]:4} {batch:5}{cells}")
     print(f"worst: {worst:.2f}")
 

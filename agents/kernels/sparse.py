@@ -39,16 +39,16 @@ def correlate(runs: Runs, grad: Tensor, x: Tensor) -> Tensor:
     return sums if runs.order is None else put(sums, runs.order, torch.empty_like(sums))
 
 
-def take(source: Tensor, places: Tensor) -> Tensor:
-    """`source.take(places)`, several times as fast."""
+def take(source: Tensor, places: Any) -> Tensor:
+    """`source.take(places)`, several times as fast. `places` is an unsigned array."""
     out = source.new_empty(len(places))
-    _take(_array(source).reshape(-1), places.numpy().view(np.uint64), out.numpy())
+    _take(_array(source).reshape(-1), places, out.numpy())
     return out
 
 
-def put(values: Tensor, places: Tensor, out: Tensor) -> Tensor:
+def put(values: Tensor, places: Any, out: Tensor) -> Tensor:
     """`out.put_(places, values)`, for a contiguous `out`."""
-    _put(_array(values), places.numpy().view(np.uint64), out.numpy().reshape(-1))
+    _put(_array(values), places, out.numpy().reshape(-1))
     return out
 
 

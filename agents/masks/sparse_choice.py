@@ -1,10 +1,10 @@
 """Decides whether a layer runs sparse, and keeps its pattern in step with its mask or edges."""
 
 from collections.abc import Callable
-from functools import cached_property
 from typing import Literal
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -15,25 +15,31 @@ from .sparse_product import is_unwrapped
 
 Execution = Literal["auto", "dense", "sparse"]
 
-# Below this many weights there is too little to gain to be worth a look at the mask.
-_SMALLEST = 2**15
+# Kept beside the layers, so that no copy, pickle or state dict carries one.
+_patterns: WeakKeyDictionary[nn.Module, tuple[Tensor, Pattern]] = WeakKeyDictionary()
 
 
 def choose_pattern(layer: nn.Linear, mask: Tensor, rows: int, *, forced: bool) -> Pattern | None:
     """The pattern of `mask`, or None where the dense product is faster or alone possible."""
-    if not forced and (mask.numel() < _SMALLEST or not launch.compiled_for(layer.weight)):
+    limit = _break_even_edges(layer.out_features, layer.in_features, rows)
+    if not forced and (limit <= 0 or not launch.compiled_for(layer.weight)):
         return None
-    if not is_readable(mask) or torch.is_autocast_enabled(mask.device.type):
+    if not is_readable(mask) or torch.is_autocast_enabled("cpu" if mask.is_cpu else "cuda"):
         return None
-    seen = snapshot(layer, mask, Pattern.from_mask)
-    return seen.pattern if forced or _sparse_is_faster(*mask.shape, seen.nonzero, rows) else None
+    with torch._C._DisableFuncTorch():
+        if not forced and np.count_nonzero(mask.numpy()) > limit:
+            return None
+    return cached_pattern(layer, mask, Pattern.from_mask)
 
 
-def _sparse_is_faster(outputs: int, inputs: int, edges: int, rows: int) -> bool:
-    """Compares rough times of a forward and backward pass, in dense multiply-adds."""
-    dense = outputs * inputs * (rows + 16)
-    sparse = 2_000_000 + 3 * edges * (rows + 32) + 16 * rows * (outputs + inputs)
-    return sparse < dense
+def _break_even_edges(outputs: int, inputs: int, rows: int) -> int:
+    """The most active weights at which sparse still clearly wins, forward plus backward.
+
+    Costs are in dense multiply-adds. They are constants, not timings, so that a run is repeatable.
+    """
+    dense = outputs * inputs * (rows + 24)  # masking the weights costs as much as 24 rows
+    overhead = 4_000_000 + 16 * rows * (outputs + inputs)  # calls, and transposing the batch
+    return (dense - overhead) // (3 * (rows + 32))
 
 
 def is_readable(topology: Tensor) -> bool:
@@ -41,41 +47,24 @@ def is_readable(topology: Tensor) -> bool:
     return not topology.is_meta and is_unwrapped(topology)
 
 
-class Snapshot:
-    """A private copy of a mask or an edge list, with what is worked out from it."""
-
-    def __init__(self, topology: Tensor, build: Callable[[Tensor], Pattern]) -> None:
-        self._topology, self._build = topology.clone(memory_format=torch.contiguous_format), build
-
-    @cached_property
-    def nonzero(self) -> int:
-        return int(self._topology.count_nonzero())
-
-    @cached_property
-    def pattern(self) -> Pattern:
-        with torch._C._DisableFuncTorch():
-            return self._build(self._topology)
-
-    def matches(self, topology: Tensor) -> bool:
-        own = self._topology
-        if (own.shape, own.dtype, own.device) != (topology.shape, topology.dtype, topology.device):
-            return False
-        return same_bytes(own, topology) if own.is_cpu and launch.enabled else own.equal(topology)
-
-
-# Kept beside the layers, so that no copy, pickle or state dict carries one.
-_snapshots: WeakKeyDictionary[nn.Module, Snapshot] = WeakKeyDictionary()
-
-
-def snapshot(layer: nn.Module, topology: Tensor, build: Callable[[Tensor], Pattern]) -> Snapshot:
-    """The layer's snapshot, taken anew if `topology` has changed.
+def cached_pattern(
+    layer: nn.Module, topology: Tensor, build: Callable[[Tensor], Pattern]
+) -> Pattern:
+    """`build(topology)`, made again only when the layer's mask or edge list has changed.
 
     Contents are compared, since a write through `.data` or from another process leaves no other
-    trace. `build` must not refer to the layer, which would then never be freed.
+    trace.
     """
     # Inside torch.func every new tensor is a wrapper, with no memory to read or to keep.
     with torch._C._DisableFuncTorch():
-        seen = _snapshots.get(layer)
-        if seen is None or not seen.matches(topology):
-            seen = _snapshots[layer] = Snapshot(topology, build)
-        return seen
+        cached = _patterns.get(layer)
+        if cached is None or not _equal(cached[0], topology):
+            copy = topology.clone(memory_format=torch.contiguous_format)
+            cached = _patterns[layer] = copy, build(copy)
+        return cached[1]
+
+
+def _equal(a: Tensor, b: Tensor) -> bool:
+    if (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
+        return False
+    return same_bytes(a, b) if a.is_cpu and launch.enabled else a.equal(b)

@@ -1,12 +1,11 @@
 """A linear layer that stores its edges alone."""
 
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .sparse_choice import is_readable, snapshot
+from .sparse_choice import cached_pattern, is_readable
 from .sparse_pattern import Pattern
 from .sparse_product import indexed_linear, is_traced, sparse_linear
 
@@ -45,8 +44,8 @@ class SparseLinear(nn.Module):
     @property
     def pattern(self) -> Pattern:
         """The pattern of `edges` as they are now. Each look reads them all."""
-        build = partial(_pattern_of, (self.out_features, self.in_features))
-        return snapshot(self, self.edges, build).pattern
+        shape = self.out_features, self.in_features
+        return cached_pattern(self, self.edges, lambda edges: Pattern(edges[0], edges[1], shape))
 
     def forward(self, input: Tensor) -> Tensor:
         if is_traced(input) or not is_readable(self.edges):
@@ -61,10 +60,6 @@ class SparseLinear(nn.Module):
             f"in_features={self.in_features}, out_features={self.out_features}, "
             f"edges={len(self.values)}, bias={self.bias is not None}"
         )
-
-
-def _pattern_of(shape: tuple[int, int], edges: Tensor) -> Pattern:
-    return Pattern(edges[0], edges[1], shape)
 
 
 def _as_units(units: Any, name: str) -> Tensor:

@@ -3,6 +3,7 @@
 import warnings
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -115,14 +116,14 @@ class _Matrix:
 
 def _take(source: Tensor, places: Tensor) -> Tensor:
     if compiled_for(source) and places.is_cpu:
-        return kernels.take(source, places)
+        return kernels.take(source, places.numpy().view(np.uint64))
     return source.detach().take(places)
 
 
 def _put(values: Tensor, places: Tensor, shape: tuple[int, ...]) -> Tensor:
     out = values.new_zeros(shape)
     if compiled_for(values) and places.is_cpu:
-        return kernels.put(values, places, out)
+        return kernels.put(values, places.numpy().view(np.uint64), out)
     return out.put_(places, values.detach())
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._functorch import is_legacy_batchedtensor
 from torch.autograd import forward_ad
 
 from .sparse_pattern import Pattern
@@ -153,7 +154,7 @@ class _Product(torch.autograd.Function):
 def _run(function: Any, *args: Any) -> Tensor:
     tensors = [arg for arg in args if isinstance(arg, Tensor)]
     # `is_grads_batched` uses an older vmap, which takes no rule from a Function.
-    if any(map(torch._C._functorch.is_legacy_batchedtensor, tensors)):
+    if any(map(is_legacy_batchedtensor, tensors)):
         return function.indexed(*args)
     # On a small batch, `apply` takes longer than the product.
     if torch._C._are_functorch_transforms_active() or any(map(_is_tracked, tensors)):
