@@ -1,0 +1,103 @@
+"""PPO's clipped loss and its gradient in one pass. `objectives.clipped_loss` is the plain form."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .launch import inlined, kernel
+
+_LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
+
+
+def clipped_gradient_compiled(
+    outputs: Tensor,
+    action: Tensor,
+    log_prob: Tensor,
+    advantage: Tensor,
+    weight: Tensor,
+    clip: float,
+    entropy_weight: float,
+) -> tuple[Tensor, Tensor]:
+    """Real actions mean a Gaussian, and integer ones a categorical distribution."""
+    rows = weight.numel()
+    values, taken = (x.contiguous().numpy().reshape(rows, -1) for x in (outputs, action))
+    columns = [x.contiguous().numpy().reshape(rows) for x in (log_prob, advantage, weight)]
+    gradient, statistics = np.empty_like(values), np.zeros(4)
+    run = _gaussian if action.is_floating_point() else _categorical
+    run(values, taken, *columns, float(clip), float(entropy_weight), gradient, statistics)
+    return torch.from_numpy(gradient.reshape(outputs.shape)), torch.from_numpy(statistics).float()
+
+
+@inlined
+def _slope(
+    log_ratio: float, advantage: float, entropy: float, share: float, clip: float, statistics: Any
+) -> float:
+    """Add one sample to the statistics, and return d loss / d log-probability."""
+    ratio = math.exp(log_ratio)
+    clipped = 1 - clip if ratio < 1 - clip else 1 + clip if ratio > 1 + clip else ratio
+    is_capped = clipped * advantage < ratio * advantage
+    statistics[0] -= share * advantage * (clipped if is_capped else ratio)
+    statistics[1] += share * entropy
+    statistics[2] += share * (ratio - 1 - log_ratio)
+    statistics[3] += share * (clipped != ratio)
+    return 0.0 if is_capped else -share * ratio * advantage
+
+
+@inlined
+def _total(weight: Any) -> float:
+    total = 0.0
+    for value in weight:
+        total += value
+    return max(total, 1.0)
+
+
+@kernel
+def _gaussian(
+    outputs: Any, action: Any, old: Any, advantage: Any, weight: Any,
+    clip: float, entropy_weight: float, gradient: Any, statistics: Any,
+) -> None:  # fmt: skip
+    size, total = action.shape[1], _total(weight)
+    for n in range(len(outputs)):
+        log_prob, entropy = -size * _LOG_ROOT_TWO_PI, size * (0.5 + _LOG_ROOT_TWO_PI)
+        for j in range(size):
+            log_std = outputs[n, size + j]
+            precision = math.exp(-log_std)
+            z = (action[n, j] - outputs[n, j]) * precision
+            log_prob -= 0.5 * z * z + log_std
+            entropy += log_std
+            gradient[n, j], gradient[n, size + j] = z * precision, z * z - 1
+        share = weight[n] / total
+        slope = _slope(log_prob - old[n], advantage[n], entropy, share, clip, statistics)
+        for j in range(size):
+            gradient[n, j] *= slope
+            gradient[n, size + j] = slope * gradient[n, size + j] - share * entropy_weight
+
+
+@kernel
+def _categorical(
+    logits: Any, action: Any, old: Any, advantage: Any, weight: Any,
+    clip: float, entropy_weight: float, gradient: Any, statistics: Any,
+) -> None:  # fmt: skip
+    size, total = logits.shape[1], _total(weight)
+    for n in range(len(logits)):
+        if not 0 <= action[n, 0] < size:
+            raise ValueError("the batch holds an action that is not one of the actor's choices")
+        top = logits[n, 0]
+        for j in range(1, size):
+            top = max(top, logits[n, j])
+        mass = 0.0
+        for j in range(size):
+            gradient[n, j] = math.exp(logits[n, j] - top)
+            mass += gradient[n, j]
+        log_mass, entropy = top + math.log(mass), 0.0
+        for j in range(size):
+            gradient[n, j] /= mass
+            entropy -= gradient[n, j] * (logits[n, j] - log_mass)
+        share, log_prob = weight[n] / total, logits[n, action[n, 0]] - log_mass
+        slope = _slope(log_prob - old[n], advantage[n], entropy, share, clip, statistics)
+        for j in range(size):
+            gradient[n, j] *= share * entropy_weight * (logits[n, j] - log_mass + entropy) - slope
+        gradient[n, action[n, 0]] += slope

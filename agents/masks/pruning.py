@@ -1,0 +1,126 @@
+"""Rules that change the masks of any masked model: pruning by magnitude, and rewiring."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from .allocation import active_counts, largest
+from .apply import apply_masks, maskable_weights, set_mask
+from .layers import MaskedWeight, mask_of, masked_weights
+
+Scope = Literal["erk", "uniform", "global"]
+
+
+def cubic_sparsity(final: float, progress: float) -> float:
+    """s = s_f − s_f (1 − p)³ (Zhu and Gupta 2017)."""
+    return final * (1 - (1 - min(max(progress, 0.0), 1.0)) ** 3)
+
+
+def cosine_fraction(initial: float, progress: float) -> float:
+    """(α/2)(1 + cos πp) (Evci et al. 2020)."""
+    return initial / 2 * (1 + math.cos(math.pi * progress))
+
+
+def prunable(model: nn.Module) -> list[MaskedWeight]:
+    """The model's weight matrices with their masks. Those that have none get a full one."""
+    bare = {
+        path: 1
+        for path in maskable_weights(model)
+        if mask_of(model.get_submodule(path.rpartition(".")[0]), path.rpartition(".")[2]) is None
+    }
+    if bare:
+        apply_masks(model, bare)
+    return [target for target in masked_weights(model) if target.weight.ndim > 1]
+
+
+@torch.no_grad()
+def prune_by_magnitude(
+    model: nn.Module,
+    sparsity: float,
+    scope: Scope,
+    optimizers: Sequence[Optimizer] = (),
+    final: float | None = None,
+) -> int:
+    """Mask the smallest active weights until `sparsity` is reached, and return how many went.
+
+    No weight comes back, so rounding must never take a layer below its count at `final`.
+    """
+    targets = prunable(model)
+    sizes = [target.mask.numel() for target in targets]
+    if scope == "global":
+        scores = torch.cat([target.weight.abs().flatten() for target in targets])
+        among = torch.cat([target.mask.flatten() for target in targets])
+        masks = largest(scores, round((1 - sparsity) * sum(sizes)), among).split(sizes)
+    else:
+        shapes = [target.mask.shape for target in targets]
+        counts = active_counts(shapes, sparsity, scope)
+        floors = counts if final is None else active_counts(shapes, final, scope)
+        masks = [
+            largest(target.weight.abs(), max(count, floor), target.mask)
+            for target, count, floor in zip(targets, counts, floors, strict=True)
+        ]
+    removed = 0
+    for target, mask in zip(targets, masks, strict=True):
+        if gone := int(target.mask.sum() - mask.sum()):
+            set_mask(target, mask.view_as(target.mask), optimizers)
+            removed += gone
+    return removed
+
+
+@torch.no_grad()
+def rewire(
+    model: nn.Module,
+    fraction: float,
+    growth_score: Callable[[Tensor], Tensor],
+    optimizers: Sequence[Optimizer] = (),
+) -> int:
+    """In each layer, drop the smallest `fraction` of the active weights and grow as many.
+
+    New weights start at zero, in the inactive places where `growth_score(weight)` is highest.
+    Returns how many moved.
+    """
+    moved = 0
+    for target in prunable(model):
+        active = int(target.mask.sum())
+        if count := min(round(fraction * active), target.mask.numel() - active):
+            kept = largest(target.weight.abs(), active - count, target.mask)
+            grown = largest(growth_score(target.weight).nan_to_num(0.0), count, ~target.mask)
+            set_mask(target, kept | grown, optimizers)
+            _temper_first_steps(target.weight, kept, grown, optimizers)
+            moved += count
+    return moved
+
+
+def dense_gradients(model: nn.Module, loss: Callable[[], Tensor]) -> dict[Tensor, Tensor]:
+    """The gradient that each weight would have if it were active, which a mask hides."""
+    targets = prunable(model)
+    masks = [target.mask.clone() for target in targets]
+    try:
+        with torch.no_grad():
+            for target in targets:
+                target.weight.masked_fill_(~target.mask, 0.0)
+                target.mask.fill_(True)
+        weights = [target.weight for target in targets]
+        with torch.enable_grad():
+            found = torch.autograd.grad(loss(), weights, materialize_grads=True)
+        return dict(zip(weights, found, strict=True))
+    finally:
+        for target, mask in zip(targets, masks, strict=True):
+            target.mask.copy_(mask)
+
+
+def _temper_first_steps(
+    weight: Tensor, kept: Tensor, grown: Tensor, optimizers: Iterable[Optimizer]
+) -> None:
+    """Start Adam's second moment of new weights at the layer's mean.
+
+    From zero, with the old step count, their first steps would be 3 to 6 times the learning rate.
+    """
+    for optimizer in optimizers:
+        second = optimizer.state.get(weight, {}).get("exp_avg_sq")
+        if second is not None and kept.any():
+            second[grown] = second[kept].mean()

@@ -1,0 +1,160 @@
+"""The natural-gradient step: conjugate gradient, then a line search on the true KL."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.distributions import Distribution
+
+from ..checks import check_count, check_number
+from .divergence import detached, mean_kl
+from .fisher import Fisher, flatten, unflatten
+from .unfused import Unfused
+
+Objective = Callable[[Distribution], Tensor]
+
+
+@dataclass(frozen=True)
+class TrustRegionStep:
+    """What a step did. If it was not accepted, `reason` says why and the model is unchanged."""
+
+    accepted: bool
+    reason: str | None
+    kl: float
+    expected_improvement: float
+    actual_improvement: float
+    cg_residual: float  # ‖g − F x‖ / ‖g‖
+    backtracks: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrustRegion:
+    """Raises an objective as far as a limit on the KL divergence allows.
+
+    Args:
+        max_kl: The limit on the mean KL(old, new).
+        damping: Added to the Fisher's diagonal.
+        cg_steps: Fisher products for each step.
+        line_search: Whether to shrink the step, up to `backtracks` times by `backtrack_ratio`,
+            until the true KL is within the limit and the objective has risen. Without it, this is
+            plain natural gradient, with a step size that meets the limit to second order.
+    """
+
+    max_kl: float = 0.01
+    damping: float = 0.1
+    cg_steps: int = 10
+    line_search: bool = True
+    backtracks: int = 10
+    backtrack_ratio: float = 0.8
+
+    def __post_init__(self) -> None:
+        check_number("max_kl", self.max_kl, above=True)
+        check_number("damping", self.damping)
+        check_number("backtrack_ratio", self.backtrack_ratio, 0, 1, above=True)
+        check_count("cg_steps", self.cg_steps)
+        check_count("backtracks", self.backtracks, 0)
+
+    def step(
+        self,
+        model: nn.Module,
+        distribution: Callable[[], Distribution],
+        objective: Objective,
+        *,
+        weight: Tensor | None = None,
+        fisher: Fisher | None = None,
+    ) -> TrustRegionStep:
+        """Move the parameters of `model` to raise `objective(distribution())`.
+
+        `distribution` runs the model, and must give the same result for the same weights. `weight`
+        is each sample's share in the KL. Pass a `fisher` to take products on fewer samples.
+        """
+        trainable = [p for p in model.parameters() if p.requires_grad]
+        fisher = fisher or Fisher(model, distribution, self.damping, weight=weight)
+        with torch.enable_grad():
+            # cuDNN has no backward pass at all for a module in evaluation mode.
+            with Unfused():
+                old = distribution()
+            found = torch.autograd.grad(objective(old), trainable, materialize_grads=True)
+        gradient = flatten(model, dict(zip(trainable, found, strict=True)))
+        return search(self, model, gradient, fisher, detached(old), distribution, objective, weight)
+
+
+def conjugate_gradient(fisher: Fisher, target: Tensor, steps: int) -> tuple[Tensor, Tensor]:
+    """Solve F x = target, and return x and the residual, target − F x.
+
+    Stopping early would need the host to read the residual. Instead, once it is down to rounding
+    error, the remaining steps have length zero.
+    """
+    solution, residual, direction = torch.zeros_like(target), target, target
+    square = residual @ residual
+    negligible = square * torch.finfo(target.dtype).eps ** 2
+    for _ in range(steps):
+        product = fisher @ direction
+        curvature = direction @ product
+        finished = (square <= negligible) | (curvature <= 0)
+        length = torch.where(finished, 0.0, square / curvature)
+        solution, residual = solution + length * direction, residual - length * product
+        previous, square = square, residual @ residual
+        direction = residual + torch.where(finished, 0.0, square / previous) * direction
+    return solution, residual
+
+
+@torch.no_grad()
+def search(
+    region: TrustRegion,
+    model: nn.Module,
+    gradient: Tensor,
+    fisher: Fisher,
+    old: Distribution,
+    distribution: Callable[[], Distribution],
+    objective: Objective,
+    weight: Tensor | None,
+) -> TrustRegionStep:
+    """Take the step, given the objective's gradient. The host reads the device once a trial."""
+    direction, residual = conjugate_gradient(fisher, gradient, region.cg_steps)
+    size = gradient.norm()
+    # xᵀ F x comes from the residual, which saves a product.
+    step = direction * (2 * region.max_kl / (direction @ (gradient - residual))).sqrt()
+    # A model may refuse NaN weights, so an unusable step is tried as zero and reported below.
+    moves = unflatten(model, torch.where(step.isfinite().all(), step, 0.0))
+    saved = {p: p.clone() for p in moves if p.requires_grad}
+    before, known = objective(old), (size, gradient @ step, residual.norm() / size)
+    accepted, reason, error, trial = False, None, math.nan, 0
+    try:
+        for trial in range(region.backtracks + 1 if region.line_search else 1):
+            share = region.backtrack_ratio**trial
+            for parameter, start in saved.items():
+                parameter.copy_(start.add(moves[parameter], alpha=share))
+            new = distribution()
+            measured = (mean_kl(old, new, weight), objective(new) - before, *known)
+            kl, gain, norm, expected, error = torch.stack([m.double() for m in measured]).tolist()
+            if reason := _unusable(norm, expected):
+                break
+            reason = _refusal(region, kl, gain)
+            if accepted := reason is None:
+                return TrustRegionStep(True, None, kl, share * expected, gain, error, trial)
+    finally:
+        if not accepted:
+            for parameter, start in saved.items():
+                parameter.copy_(start)
+    return TrustRegionStep(False, reason, 0.0, 0.0, 0.0, error, trial)
+
+
+def _unusable(gradient_norm: float, expected: float) -> str | None:
+    if not math.isfinite(gradient_norm):
+        return "the gradient is not finite"
+    if gradient_norm == 0:
+        return "the gradient is zero"
+    return None if math.isfinite(expected) else "the natural gradient is not finite"
+
+
+def _refusal(region: TrustRegion, kl: float, gain: float) -> str | None:
+    if not (math.isfinite(kl) and math.isfinite(gain)):
+        return "the KL or the objective is not finite after the step"
+    if region.line_search and kl > region.max_kl:
+        return f"the line search failed: its smallest step has a KL of {kl:.3g}"
+    if region.line_search and gain <= 0:
+        return "the line search failed: no step within the KL limit raised the objective"
+    return None

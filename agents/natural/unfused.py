@@ -1,0 +1,148 @@
+"""Keeps fused RNN operators out of a graph that will be differentiated twice.
+
+cuDNN's have no second derivative, and no first one in evaluation mode. Turning cuDNN off would
+change a flag that every thread shares, so the calls are intercepted instead.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from ..kernels.lstm import FixedLayer, cell_step
+
+Cell = Callable[..., list[Tensor]]
+"""Maps a step's input term, the state, and the recurrent weight and bias to the next state."""
+
+
+def _lstm(drive: Tensor, state: Sequence[Tensor], weight: Tensor, bias: Any) -> list[Tensor]:
+    return list(cell_step(drive + F.linear(state[0], weight, bias), state[1])[:2])
+
+
+def _gru(drive: Tensor, state: Sequence[Tensor], weight: Tensor, bias: Any) -> list[Tensor]:
+    (x_r, x_z, x_n), (h_r, h_z, h_n) = (
+        drive.chunk(3, -1),
+        F.linear(state[0], weight, bias).chunk(3, -1),
+    )
+    candidate = (x_n + (x_r + h_r).sigmoid() * h_n).tanh()
+    return [candidate + (x_z + h_z).sigmoid() * (state[0] - candidate)]
+
+
+def _elman(
+    activation: Any, drive: Tensor, state: Sequence[Tensor], weight: Tensor, bias: Any
+) -> list[Tensor]:
+    return [activation(drive + F.linear(state[0], weight, bias))]
+
+
+_SEQUENCES: dict[Any, Cell] = {
+    torch.lstm: _lstm,
+    torch.gru: _gru,
+    torch.rnn_tanh: partial(_elman, torch.tanh),
+    torch.rnn_relu: partial(_elman, torch.relu),
+}
+_CELLS: dict[Any, Cell] = {torch.lstm_cell: _lstm, torch.gru_cell: _gru}
+
+
+class Unfused(TorchFunctionMode):
+    """Within it, torch's recurrent layers run as plain products and elementwise operations.
+
+    An LSTM layer becomes one node, whose own second derivative is left out. That is exact
+    where the first derivative of the loss vanishes, as the KL's does at new = old.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _SEQUENCES:
+            return self._layers(_SEQUENCES[func], *args)
+        if func in _CELLS:
+            inputs, state, w_ih, w_hh, b_ih, b_hh = args
+            state = _CELLS[func](F.linear(inputs, w_ih, b_ih), _as_list(state), w_hh, b_hh)
+            return tuple(state) if len(state) > 1 else state[0]
+        return func(*args, **(kwargs or {}))
+
+    def _layers(self, cell: Cell, x: Tensor, *args: Any) -> tuple[Tensor, ...]:
+        """Takes the arguments of `torch.lstm`, for padded or packed sequences."""
+        is_packed = isinstance(args[0], Tensor) and args[0].dtype is torch.int64
+        if is_packed:
+            sizes, args, batch_first = args[0].tolist(), args[1:], False
+        else:
+            x = x.transpose(0, 1) if (batch_first := args[-1]) else x
+            sizes, x = [x.shape[1]] * len(x), x.flatten(0, 1)
+        initial, weights, has_bias, layers, dropout, training, bidirectional = args[:7]
+        directions = 2 if bidirectional else 1
+        each = len(weights) // (layers * directions)
+        last = []
+        for layer in range(layers):
+            outputs = []
+            for direction in range(directions):
+                index = layer * directions + direction
+                own = list(weights[index * each : (index + 1) * each])
+                if not has_bias:
+                    own[2:2] = [own[0].new_zeros(len(own[0]))] * 2
+                state = [part[index] for part in _as_list(initial)]
+                output, state = self._layer(cell, x, sizes, state, own, backwards=direction == 1)
+                outputs.append(output)
+                last.append(state)
+            x = torch.cat(outputs, -1)
+            x = F.dropout(x, dropout, training) if dropout and layer < layers - 1 else x
+        if not is_packed:
+            x = x.unflatten(0, (len(sizes), sizes[0]))
+        return x.transpose(0, 1) if batch_first else x, *map(torch.stack, zip(*last, strict=True))
+
+    def _layer(
+        self, cell: Cell, x: Tensor, sizes: list[int], state: list[Tensor], weights: list[Tensor],
+        backwards: bool,
+    ) -> tuple[Tensor, list[Tensor]]:  # fmt: skip
+        """`x` holds the steps one after another, and step t has the first `sizes[t]` sequences."""
+        w_ih, w_hh, b_ih, b_hh, *projection = weights
+        if cell is _lstm and not projection and sizes[0] == sizes[-1]:
+            x = x.unflatten(0, (len(sizes), sizes[0]))
+            hidden, last_cell = _LSTMLayer.apply(x.flip(0) if backwards else x, *state, *weights)  # pyright: ignore[reportGeneralTypeIssues]
+            return (hidden.flip(0) if backwards else hidden).flatten(0, 1), [hidden[-1], last_cell]
+        drives, outputs = F.linear(x, w_ih, b_ih).split(sizes), []
+        for drive in reversed(drives) if backwards else drives:
+            new = cell(drive, [part[: len(drive)] for part in state], w_hh, b_hh)
+            if projection:
+                new[0] = F.linear(new[0], projection[0])
+            outputs.append(new[0])
+            state = [
+                n if len(n) == len(old) else torch.cat([n, old[len(n) :]])
+                for n, old in zip(new, state, strict=True)
+            ]
+        return torch.cat(outputs[::-1] if backwards else outputs), state
+
+
+def _as_list(state: Tensor | Sequence[Tensor]) -> list[Tensor]:
+    return [state] if isinstance(state, Tensor) else list(state)
+
+
+class _LSTMLayer(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, h: Tensor, c: Tensor, *weights: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        ctx.layer = layer = FixedLayer(*(weight.detach() for weight in weights))
+        hidden = layer.run(x.detach(), h.detach(), c.detach(), x.new_ones(x.shape[:2]))
+        return hidden.clone(), layer.trace.cell[-1].clone()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        return _Transpose.apply(ctx.layer, ctx.needs_input_grad[0], *gradients)
+
+
+class _Transpose(torch.autograd.Function):
+    """u ↦ Jᵀ u. It is linear, so its own backward pass is v ↦ J v."""
+
+    @staticmethod
+    def forward(ctx: Any, layer: FixedLayer, to_inputs: bool, d_hidden: Tensor, dc: Tensor) -> Any:
+        ctx.layer = layer
+        dx, dh, dc, d_weights = layer.pull(d_hidden.detach(), dc.detach(), to_inputs)
+        return dx, dh, dc, *d_weights
+
+    @staticmethod
+    def backward(ctx: Any, *tangents: Any) -> Any:
+        dx, dh, dc, *d_weights = (None if t is None else t.detach() for t in tangents)
+        return None, None, *ctx.layer.push(dx, dh, dc, d_weights)
