@@ -1,0 +1,59 @@
+"""What the trainer asks of a collector."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Protocol, runtime_checkable
+
+from tensordict import TensorDictBase
+from torch import Tensor
+
+Tensors = dict[str, Tensor]
+
+
+@runtime_checkable
+class RawEnv(Protocol):
+    """A batched env that also steps on raw tensors, as `sparsefly.envs` do."""
+
+    def raw_reset(self, which: Tensor | None = None) -> Tensors: ...
+    def raw_step(self, action: Tensor) -> Tensors: ...
+    def replica(self, num_envs: int, seed: int) -> Any: ...
+
+
+@runtime_checkable
+class RawPolicy(Protocol):
+    """A policy that also acts on raw tensors, as the actors of `make_actor` do."""
+
+    def initial_state(self, envs: int) -> Tensors: ...
+    def stepper(self) -> Callable[[Tensor, Tensors], tuple[Tensor, Tensor, Tensors]]: ...
+    def policy_entries(self, outputs: Tensor, actions: Tensor) -> Tensors: ...
+
+
+class Rollouts(ABC):
+    """An endless source of batches, each collected with the policy as it is at that moment."""
+
+    @abstractmethod
+    def collect(self) -> TensorDictBase:
+        """The next batch, in TorchRL's format. Its last axis is time."""
+
+    @abstractmethod
+    def keep_units(self, kept: Mapping[str, Tensor]) -> None:
+        """Cut the live recurrent state down to the units that stay, given by state key."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the episodes stand. Empty if that can't be saved, and then they restart on loading."""
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:  # noqa: B027
+        pass
+
+    def close(self) -> None:  # noqa: B027
+        """Stop any workers. An env that the caller made stays open."""
+
+    def __iter__(self) -> Iterator[TensorDictBase]:
+        while True:
+            yield self.collect()
+
+
+def saves_state(env: Any) -> bool:
+    """Whether `env.state_dict()` holds the episodes. Most envs' holds nothing."""
+    return isinstance(env, RawEnv) and bool(env.state_dict())  # pyright: ignore[reportAttributeAccessIssue]

@@ -1,0 +1,113 @@
+"""TorchRL's batches, without a TensorDict or a distribution object at every step."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+
+from .base import RawEnv, RawPolicy, Rollouts, Tensors, saves_state
+
+
+class FastRollouts(Rollouts):
+    """Gives the batches of TorchRL's `Collector`, from the same random draws.
+
+    On a GPU the host never reads a value, so it never waits.
+    """
+
+    def __init__(self, env: Any, policy: Any, steps: int) -> None:
+        self._env, self._policy, self._steps = env, policy, steps
+        self._now: Tensors = env.raw_reset()
+        envs, device = env.batch_size[0], self._now["observation"].device
+        self._state: Tensors = policy.initial_state(envs)
+        self._episode_ids = torch.arange(envs, device=device)
+
+    @staticmethod
+    def serves(env: Any, policy: Any) -> bool:
+        """Wrappers pass attributes through, and subclasses and hooks may change what a call does."""
+        return (
+            _owns(env, "raw_step", "_step", "_reset", "step", "reset")
+            and _owns(policy, "stepper", "forward")
+            and isinstance(env, RawEnv)
+            and isinstance(policy, RawPolicy)
+            and env.device == next(policy.parameters()).device  # pyright: ignore[reportAttributeAccessIssue]
+            and not (policy._forward_hooks or policy._forward_pre_hooks)  # pyright: ignore[reportAttributeAccessIssue]
+        )
+
+    @torch.no_grad()
+    def collect(self) -> TensorDictBase:
+        env, act, now = self._env, self._policy.stepper(), self._now
+        # Units removed behind the trainer's back leave no way to tell which part of the state stays.
+        state = {
+            key: self._state[key] if self._state[key].shape == zeros.shape else zeros
+            for key, zeros in self._policy.initial_state(len(self._episode_ids)).items()
+        }
+        before, after = [], []
+        for _ in range(self._steps):
+            action, outputs, next_state = act(now["observation"], state)
+            following = env.raw_step(action)
+            done = following["terminated"] | following["truncated"]
+            before.append({**now, **state, "action": action, "outputs": outputs})
+            after.append({**following, **next_state})
+            if done.is_cpu and not done.numpy().any():
+                now, state = {key: following[key] for key in now}, next_state
+            else:
+                now = env.raw_reset(done)
+                state = {key: _cleared(value, done) for key, value in next_state.items()}
+        self._now, self._state = now, state
+        return self._batch(_stacked(before), _stacked(after))
+
+    def keep_units(self, kept: Mapping[str, Tensor]) -> None:
+        for key in kept.keys() & self._state.keys():
+            self._state[key] = self._state[key].index_select(-1, kept[key])
+
+    def state_dict(self) -> dict[str, Any]:
+        if not saves_state(self._env):
+            return {}
+        return {
+            "env": self._env.state_dict(),
+            "entries": {**self._now, **self._state},
+            "episode_ids": self._episode_ids,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state:
+            device, entries = self._episode_ids.device, state["entries"]
+            self._env.load_state_dict(state["env"])
+            self._now = {key: entries[key].to(device) for key in self._now}
+            self._state = {key: entries[key].to(device) for key in self._state}
+            self._episode_ids = state["episode_ids"].to(device)
+
+    def _batch(self, before: Tensors, after: Tensors) -> TensorDictBase:
+        done = after["done"] = after["terminated"] | after["truncated"]
+        before.update(self._policy.policy_entries(before.pop("outputs"), before["action"]))
+        before.update({key: torch.zeros_like(done) for key in ("done", "terminated", "truncated")})
+        ids, self._episode_ids = _number_episodes(self._episode_ids, done[..., 0])
+        entries: dict[str, Any] = {**before, "next": after, "collector": {"traj_ids": ids}}
+        return TensorDict(entries, ids.shape, device=ids.device, names=[None, "time"])
+
+
+def _owns(instance: object, raw: str, *ordinary: str) -> bool:
+    """Whether the class that has `raw` is not followed by one that overrides the ordinary route."""
+    for kind in type(instance).__mro__:
+        if raw in vars(kind):
+            return True
+        if any(name in vars(kind) for name in ordinary):
+            return False
+    return False
+
+
+def _stacked(records: list[Tensors]) -> Tensors:
+    return {key: torch.stack([record[key] for record in records], 1) for key in records[0]}
+
+
+def _cleared(state: Tensor, done: Tensor) -> Tensor:
+    return state * ~done.view(-1, *[1] * (state.ndim - 1))
+
+
+def _number_episodes(current: Tensor, done: Tensor) -> tuple[Tensor, Tensor]:
+    """Each step's episode id, and each env's afterwards. New ids go by time, then by env."""
+    fresh = current.max() + done.T.flatten().cumsum(0).view(done.shape[::-1]).T
+    ids = torch.cat([current.unsqueeze(1), torch.where(done, fresh, -1)], 1).cummax(1).values
+    return ids[:, :-1].contiguous(), ids[:, -1].contiguous()

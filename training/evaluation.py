@@ -1,0 +1,94 @@
+"""Scores a policy on whole episodes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
+
+from ..collectors.stock import prepared
+from ..envs.base import BatchedEnv
+from ..envs.fly import FlyEnv
+from ..envs.gym_adapter import GymEnv
+from ..envs.task import Flight
+
+_LONGEST_EPISODE = 100_000  # for an env with no time limit, in which a good policy never ends
+_OTHER_ENVS_EPISODES = 10
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """One entry for each episode. `successes` is None where the task defines no success."""
+
+    returns: np.ndarray
+    lengths: np.ndarray
+    successes: np.ndarray | None
+    flights: list[Flight]  # empty except on fly tasks
+
+    @property
+    def mean_return(self) -> float:
+        return float(self.returns.mean())
+
+    @property
+    def success_rate(self) -> float | None:
+        return None if self.successes is None else float(self.successes.mean())
+
+
+def evaluate(
+    policy: Any, env: EnvBase, *, episodes: int | None = None, seed: int = 0
+) -> Evaluation:
+    """Run the policy's likeliest actions, without changing it.
+
+    An env from `make_env` is left alone: its task's evaluation runs on a new copy. Any other env
+    is reset and used itself. Each copy gives the same number of episodes, so that short ones are
+    not favoured.
+    """
+    if episodes is not None and (type(episodes) is not int or episodes < 1):
+        raise ValueError(f"episodes must be a whole number of at least 1, not {episodes!r}")
+    if isinstance(env, BatchedEnv):
+        copy = env.for_evaluation(episodes, seed)
+        try:
+            return _one_episode_each(policy, copy)
+        finally:
+            copy.close()
+    env.set_seed(seed)
+    rounds = -(-(episodes or _OTHER_ENVS_EPISODES) // env.batch_size.numel())
+    parts = [_one_episode_each(policy, env) for _ in range(rounds)]
+    successes = [part.successes for part in parts if part.successes is not None]
+    return Evaluation(
+        np.concatenate([part.returns for part in parts]),
+        np.concatenate([part.lengths for part in parts]),
+        np.concatenate(successes) if successes else None,
+        [],
+    )
+
+
+@torch.no_grad()
+@set_exploration_type(ExplorationType.DETERMINISTIC)
+def _one_episode_each(policy: Any, env: EnvBase) -> Evaluation:
+    stepped, device = prepared(env, policy), next(policy.parameters()).device
+    now = stepped.reset()
+    count = env.batch_size.numel()
+    returns, lengths = np.zeros(count), np.zeros(count, np.int64)
+    running, successes = np.ones(count, bool), np.zeros(count, bool)
+    states = [env.state] if isinstance(env, FlyEnv) else []
+    has_success = False
+    while running.any() and lengths.max() < _LONGEST_EPISODE:
+        step = stepped.step(policy(now.to(device)).to(env.device or "cpu"))
+        outcome = step["next"].cpu()
+        returns += np.where(running, outcome["reward"].numpy().reshape(count), 0.0)
+        lengths += running
+        ends = running & outcome["done"].numpy().reshape(count)
+        if has_success := "success" in outcome:
+            successes |= ends & outcome["success"].bool().numpy().reshape(count)
+        running &= ~ends
+        if isinstance(env, FlyEnv):
+            states.append(env.state)
+        now = stepped.maybe_reset(stepped.step_mdp(step))
+    paths = torch.stack(states, 1).cpu().numpy() if states else []
+    flights = [
+        Flight(p[: n + 1], bool(s)) for p, n, s in zip(paths, lengths, successes, strict=False)
+    ]
+    has_success = env.defines_success if isinstance(env, GymEnv) else has_success
+    return Evaluation(returns, lengths, successes if has_success else None, flights)

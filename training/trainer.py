@@ -1,0 +1,190 @@
+"""The training loop: collect, update, change the topology, report."""
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torchrl.envs import EnvBase
+
+from ..agents.agent import Agent
+from ..agents.masks.census import count_weights
+from ..agents.schedules import Change, Importance, Schedule, UnitPruning
+from ..collectors import make_collector
+from .episodes import EpisodeTracker, Finished, check_finite
+from .evaluation import Evaluation, evaluate
+from .topology import change_topology, describe_topology
+
+
+@dataclass(frozen=True)
+class Stats:
+    """One iteration. The episode figures are means, and None if no episode ended in it."""
+
+    iteration: int
+    frames: int
+    seconds: float  # spent collecting and learning since training began
+    frames_per_second: float
+    episodes: int
+    episode_return: float | None
+    episode_length: float | None
+    success: float | None
+    actor_sparsity: float
+    actor_active_weights: int
+    metrics: dict[str, float] = field(repr=False)  # the agent's, the schedules' and the timings
+    notes: tuple[str, ...] = ()  # such as why a TRPO step was refused
+
+
+class Trainer:
+    """Trains `agent` on `env`, which is an env or a function that builds one.
+
+    Args:
+        frames_per_batch: Frames for each iteration, over all envs.
+        collector: "fast", "sync" or "multi_sync", the last with `workers` processes.
+        schedules: Applied in order after each update.
+    """
+
+    def __init__(
+        self,
+        agent: Agent,
+        env: EnvBase | Callable[[], EnvBase],
+        *,
+        frames_per_batch: int = 8192,
+        collector: str = "fast",
+        workers: int = 2,
+        schedules: Sequence[Schedule] = (),
+    ) -> None:
+        self.agent, self.env, self.schedules = agent, env, tuple(schedules)
+        self.frames, self.iteration, self.seconds = 0, 0, 0.0
+        for schedule in self.schedules:
+            schedule.prepare(agent)
+        self._updates = 1
+        if agent.steps_per_update is not None:
+            if not isinstance(env, EnvBase):
+                raise ValueError(f"{type(agent).__name__} needs the env itself, not a function")
+            frames = agent.steps_per_update * env.batch_size.numel()
+            self._updates, frames_per_batch = -(-frames_per_batch // frames), frames
+        self._collector = make_collector(
+            env, agent.actor, frames_per_batch=frames_per_batch, kind=collector, workers=workers
+        )
+        self._frames_per_iteration = frames_per_batch * self._updates
+        self._episodes = EpisodeTracker()
+        self._unreported = describe_topology(agent)
+
+    def iterate(self, total_frames: int | float) -> Iterator[Stats]:
+        """Train until `total_frames` have been collected in all, rounded up to a whole batch.
+
+        The loop body runs between an update and the next rollout, where it may evaluate, change
+        masks or remove units. Workers stop when the loop ends.
+        """
+        if isinstance(total_frames, bool) or not 1 <= total_frames < math.inf:
+            raise ValueError(f"total_frames must be at least 1, not {total_frames!r}")
+        return self._iterate(total_frames)
+
+    def evaluate(self, *, episodes: int | None = None, seed: int = 0) -> Evaluation:
+        """Score the actor as it is now. See `sparsefly.training.evaluate`."""
+        if isinstance(self.env, EnvBase):
+            return evaluate(self.agent.actor, self.env, episodes=episodes, seed=seed)
+        env = self.env()
+        try:
+            return evaluate(self.agent.actor, env, episodes=episodes, seed=seed)
+        finally:
+            env.close()
+
+    def remove_units(
+        self, hidden: Sequence[int], *, by: Importance = "activation", critic: bool = False
+    ) -> None:
+        """Shrink the hidden layers to the widths in `hidden`, dropping the least important units."""
+        schedule = UnitPruning(hidden, by=by, critic=critic)
+        schedule.prepare(self.agent)
+        self._change(partial(schedule.apply, self.agent, 1.0, 1.0))
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that a new trainer of the same settings needs in order to go on from here."""
+        device = self.agent.device
+        return {
+            "frames": self.frames,
+            "iteration": self.iteration,
+            "seconds": self.seconds,
+            "agent": self.agent.state_dict(),
+            "collector": self._collector.state_dict(),
+            "episodes": self._episodes.state_dict(),
+            "random": torch.get_rng_state(),
+            "cuda_random": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.agent.load_state_dict(state["agent"])
+        self._collector.load_state_dict(state["collector"])
+        self._episodes.load_state_dict(state["episodes"])
+        self.frames, self.iteration = state["frames"], state["iteration"]
+        self.seconds, self._unreported = state["seconds"], {}
+        torch.set_rng_state(state["random"])
+        if state["cuda_random"] is not None and self.agent.device.type == "cuda":
+            torch.cuda.set_rng_state(state["cuda_random"], self.agent.device)
+
+    def _iterate(self, total_frames: float) -> Iterator[Stats]:
+        try:
+            while self.frames < total_frames:
+                yield self._iteration(total_frames)
+        finally:
+            self._collector.close()
+
+    def _iteration(self, total_frames: float) -> Stats:
+        started, before = time.perf_counter(), self.frames / total_frames
+        finished, reports, collecting = Finished(), [], 0.0
+        for _ in range(self._updates):
+            mark = time.perf_counter()
+            batch = self._collector.collect()
+            check_finite(batch, self._env_name, self.frames)
+            collecting += time.perf_counter() - mark
+            finished = finished.plus(self._episodes.add(batch))
+            reports.append(self.agent.update(batch, self.frames / total_frames))
+            self.frames += batch.numel()
+        now = min(self.frames / total_frames, 1.0)
+        for schedule in self.schedules:
+            if schedule.is_due(before, now):
+                self._change(partial(schedule.apply, self.agent, before, now))
+
+        metrics, notes = _merged(reports)
+        seconds = time.perf_counter() - started
+        metrics |= {"time/collect": collecting, "time/update": seconds - collecting}
+        metrics, self._unreported = metrics | self._unreported, {}
+        self.iteration, self.seconds = self.iteration + 1, self.seconds + seconds
+        means = [total / finished.episodes if finished.episodes else None for total in finished[1:]]
+        has_success = ("next", "success") in batch and getattr(self.env, "defines_success", True)  # pyright: ignore[reportPossiblyUnboundVariable]
+        count = count_weights(self.agent.actor)
+        return Stats(
+            iteration=self.iteration,
+            frames=self.frames,
+            seconds=self.seconds,
+            frames_per_second=self._frames_per_iteration / seconds,
+            episodes=int(finished.episodes),
+            episode_return=means[0],
+            episode_length=means[1],
+            success=means[2] if has_success else None,
+            actor_sparsity=count.sparsity,
+            actor_active_weights=count.active,
+            metrics=metrics,
+            notes=notes,
+        )
+
+    def _change(self, change: Callable[[], Change]) -> None:
+        self._unreported |= change_topology(self.agent, self._collector, change)
+
+    @property
+    def _env_name(self) -> str:
+        named = getattr(self.env, "task", self.env)
+        return getattr(self.env, "id", None) or type(named).__name__
+
+
+def _merged(reports: list[dict[str, float | str]]) -> tuple[dict[str, float], tuple[str, ...]]:
+    """The mean of each number that the agent reported, and its messages."""
+    numbers, notes = defaultdict(list), []
+    for report in reports:
+        for name, value in report.items():
+            (notes if isinstance(value, str) else numbers[f"agent/{name}"]).append(value)
+    return {name: sum(each) / len(each) for name, each in numbers.items()}, tuple(notes)
