@@ -160,6 +160,6 @@ def match_labels(labels: np.ndarray, pattern: str, noun: str) -> np.ndarray:
     # Case counts if it can: Dm1 and DM1 are different cells.
     for flags in (re.DOTALL, re.DOTALL | re.IGNORECASE):
         if fitting := set(filter(re.compile(expression, flags).fullmatch, known)):
-            return np.frompyfunc(fitting.__contains__, 1, 1)(labels).astype(bool)
+            return np.asarray(np.frompyfunc(fitting.__contains__, 1, 1)(labels), bool)
     nearest = difflib.get_close_matches(pattern, sorted(known), n=8, cutoff=0)
     raise ValueError(f"no {noun} matches {pattern!r}. The nearest: {', '.join(nearest) or 'none'}")

@@ -1,0 +1,243 @@
+"""Builds an actor whose hidden units are the neurons of a connectome."""
+
+import logging
+import math
+import warnings
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any, Literal, get_args
+
+import numpy as np
+import torch
+from scipy import sparse
+from scipy.sparse import csgraph
+from torch import nn
+from torchrl.envs import EnvBase
+
+from ..checks import check_count, check_number
+from ..masks.apply import apply_masks
+from ..networks.build import action_family, actor_from_layers, observation_shape
+from ..networks.modules import Actor
+from .controls import random_like, shuffle_edges
+from .layers import ACTIVATIONS, Circuit, Roster, Synapses, Weights
+from .reader import File, load_connectome
+from .synthetic import synthetic_mushroom_body
+from .weights import damp_loops, initial_weights
+from .wiring import Connectome, Neurons, as_list
+
+Form = Literal["layered", "recurrent"]
+Control = Literal["none", "shuffle", "random"]
+
+_CONTROLS = {"shuffle": shuffle_edges, "random": random_like}
+_LARGEST_MASK = 2**22  # a larger block is stored as an edge list
+
+
+def make_connectome_actor(
+    env: EnvBase,
+    connectome: Connectome | File | None = None,
+    *,
+    annotations: File | Sequence[File] | None = None,
+    types: Neurons | None = None,
+    regions: str | Sequence[str] | None = None,
+    min_count: float = 0,
+    form: Form = "layered",
+    layers: Sequence[Neurons] = ("P", "K", "O"),
+    inputs: Neurons | None = None,
+    outputs: Neurons | None = None,
+    weights: Weights = "free",
+    inhibitory: Neurons | None = None,
+    control: Control = "none",
+    control_seed: int | None = None,
+    steps: int = 3,
+    leak: float = 1.0,
+    activation: Literal["tanh", "relu"] = "tanh",
+    log_std: float = -0.5,
+    normalize: bool = True,
+) -> Actor:
+    """An actor for `env`, with dense layers into the input neurons and out of the output neurons.
+
+    Args:
+        connectome: A `Connectome`, or a file for `load_connectome`, which also takes the next four
+            arguments. Without one, the wiring is a synthetic mushroom body.
+        form: "layered" keeps the connections from each of `layers` to the next. "recurrent" keeps
+            them all, and joins `inputs` to `outputs`, by default the first and last of `layers`.
+        weights: "free" on the mask, "dale" with each sender's sign, or "gains" on fixed counts.
+        inhibitory: Neurons that inhibit whatever their transmitter is.
+        control: Rewire by a degree-preserving "shuffle", or at "random".
+        control_seed: By default drawn from torch's generator, so it follows the run's seed.
+        steps: Updates of the recurrent form for each observation.
+        leak: How far each such update moves a neuron to its new rate, up to 1.
+        log_std: The initial log σ of continuous actions.
+        normalize: Whether to standardise observations by running statistics.
+    """
+    _check_choice("form", form, get_args(Form))
+    _check_choice("weights", weights, get_args(Weights))
+    _check_choice("control", control, get_args(Control))
+    _check_choice("activation", activation, tuple(ACTIVATIONS))
+    _check_layout(form, layers, inputs, outputs, steps, leak)
+    if control_seed is not None:
+        check_count("control_seed", control_seed, 0)
+    shape, (_, actions) = observation_shape(env), action_family(env)
+    wiring, origin = _find_wiring(connectome, annotations, types, regions, min_count)
+    signs = _find_signs(wiring, weights, inhibitory)
+    # Drawn with no control too, so that an actor and its controls share their dense layers.
+    drawn = int(torch.randint(2**62, ()))
+    rng = np.random.default_rng(drawn if control_seed is None else control_seed)
+
+    def block(pre: np.ndarray, post: np.ndarray) -> Any:
+        counts = wiring.counts[pre][:, post]
+        if control != "none":
+            counts = _CONTROLS[control](counts, rng, same_neurons=pre is post)
+        return initial_weights(counts, None if signs is None else signs[pre])
+
+    if form == "layered":
+        groups = _find_layers(wiring, layers)
+        first, last = groups[0], groups[-1]
+        blocks = [block(pre, post) for pre, post in pairwise(groups)]
+        _check_reached(_reached_through_layers(blocks), wiring.ids[last])
+        body: list[nn.Module] = [ACTIVATIONS[activation]()]
+        for matrix in blocks:
+            body += [_feed_forward(matrix, weights), ACTIVATIONS[activation]()]
+    else:
+        groups = [np.arange(len(wiring))]
+        first = _find_some(wiring, layers[0] if inputs is None else inputs)
+        last = _find_some(wiring, layers[-1] if outputs is None else outputs)
+        matrix = damp_loops(block(groups[0], groups[0]))
+        _check_reached(_reached_from(matrix, first)[last], wiring.ids[last])
+        body = [Circuit(_synapses(matrix, weights), first, last, activation, steps, float(leak))]
+
+    order = np.concatenate(groups)
+    roster = Roster(
+        wiring.ids[order].tolist(),
+        {name: text[order].tolist() for name, text in wiring.annotations.items()},
+        [len(group) for group in groups],
+        origin if control == "none" else f"{origin}, {control} control",
+    )
+    flatten = [nn.Flatten()] if len(shape) != 1 else []
+    encoder = _dense(math.prod(shape), len(first), 1.0)
+    # Small outputs make the first policy the same in every state.
+    chain = [roster, *flatten, encoder, *body, _dense(len(last), actions, 0.01)]
+    return actor_from_layers(env, chain, log_std, normalize)
+
+
+def _check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+
+
+def _check_layout(
+    form: Form, layers: Any, inputs: Any, outputs: Any, steps: Any, leak: Any
+) -> None:
+    if len(as_list(layers)) < 2:
+        raise ValueError(f"layers must list at least two groups, such as [P, K, O], not {layers!r}")
+    if form == "layered" and (inputs, outputs) != (None, None):
+        raise ValueError("inputs and outputs need form='recurrent'. A layered actor takes layers")
+    check_count("steps", steps)
+    check_number("leak", leak, 0, 1, above=True)
+
+
+def _find_wiring(
+    source: Any, annotations: Any, types: Any, regions: Any, min_count: float
+) -> tuple[Connectome, str]:
+    """The connectome, and a few words on where it came from."""
+    if source is not None and not isinstance(source, Connectome):
+        options: Any = {"annotations": annotations, "types": types, "regions": regions}
+        return load_connectome(source, min_count=min_count, **options), "from a file"
+    if annotations is not None or regions is not None:
+        raise ValueError("annotations and regions need connectome to be the path of a file")
+    if source is not None:
+        return source.select(types, min_count=min_count), "from a Connectome"
+    logging.getLogger(__name__).warning(
+        "No connectome was given, so the actor has a synthetic, mushroom-body-like wiring. "
+        "It is not data from a fly."
+    )
+    return synthetic_mushroom_body().select(types, min_count=min_count), "synthetic"
+
+
+def _find_signs(wiring: Connectome, weights: Weights, inhibitory: Any) -> np.ndarray | None:
+    if weights == "free":
+        if inhibitory is not None:
+            raise ValueError(
+                "inhibitory needs weights='dale' or 'gains': free weights have no sign"
+            )
+        return None
+    signs = wiring.signs
+    if inhibitory is not None:
+        signs[wiring.find(inhibitory)] = -1
+    elif not signs.any():
+        raise ValueError(
+            f"weights={weights!r} needs signs, and no transmitter is known. Give annotations that "
+            "have them, or name the inhibitory neurons (inhibitory=[] makes all excitatory)"
+        )
+    elif unknown := int((signs == 0).sum()):
+        message = f"{unknown} of {len(signs)} neurons have no known transmitter, and will excite"
+        warnings.warn(message, stacklevel=3)
+    return np.where(signs < 0, -1, 1)
+
+
+def _find_some(wiring: Connectome, neurons: Neurons) -> np.ndarray:
+    try:
+        found = wiring.find(neurons)
+    except ValueError as error:
+        raise ValueError(f"layers, inputs and outputs must name neurons, but {error}") from None
+    if not len(found):
+        raise ValueError("each of layers, inputs and outputs needs at least one neuron")
+    return found
+
+
+def _find_layers(wiring: Connectome, layers: Sequence[Neurons]) -> list[np.ndarray]:
+    groups = [_find_some(wiring, layer) for layer in layers]
+    if len(twice := np.flatnonzero(np.bincount(np.concatenate(groups)) > 1)):
+        raise ValueError(
+            f"neuron {wiring.ids[twice[0]]} is in two layers. For loops use form='recurrent'"
+        )
+    return groups
+
+
+def _reached_through_layers(blocks: list[Any]) -> np.ndarray:
+    reached = np.ones(blocks[0].shape[1], bool)
+    for matrix in blocks:
+        reached = abs(matrix) @ reached > 0
+    return reached
+
+
+def _reached_from(matrix: Any, inputs: np.ndarray) -> np.ndarray:
+    forward = sparse.csr_array(abs(matrix).T)
+    return np.isfinite(csgraph.dijkstra(forward, indices=inputs, min_only=True, unweighted=True))
+
+
+def _check_reached(reached: np.ndarray, ids: np.ndarray) -> None:
+    if not reached.any():
+        raise ValueError(
+            "no output neuron can be reached from the inputs, so actions could not depend on "
+            "observations. Check the order of the groups, and that matrix rows are presynaptic"
+        )
+    if len(cut_off := ids[~reached]):
+        warnings.warn(
+            f"{len(cut_off)} of {len(ids)} output neurons cannot be reached from the inputs, "
+            f"such as {cut_off[0]}",
+            stacklevel=3,
+        )
+
+
+def _synapses(matrix: Any, mode: Weights) -> Synapses:
+    edges, (receivers, senders) = matrix.tocoo(), matrix.shape
+    return Synapses(senders, receivers, edges.col, edges.row, edges.data, mode)
+
+
+def _feed_forward(matrix: Any, mode: Weights) -> nn.Module:
+    """A masked linear layer where one will do, since those have compiled derivatives."""
+    if mode != "free" or math.prod(matrix.shape) > _LARGEST_MASK:
+        return _synapses(matrix, mode)
+    return _masked_linear(torch.as_tensor(matrix.toarray()))
+
+
+def _dense(inputs: int, outputs: int, gain: float) -> nn.Module:
+    weight = torch.randn(outputs, inputs)
+    return _masked_linear(weight * gain / math.sqrt(inputs), torch.ones(()))
+
+
+def _masked_linear(weight: torch.Tensor, mask: torch.Tensor | None = None) -> nn.Module:
+    layer: Any = nn.utils.skip_init(nn.Linear, weight.shape[1], weight.shape[0])
+    layer.load_state_dict({"weight": weight, "bias": torch.zeros(len(weight))})
+    return apply_masks(layer, {"weight": weight != 0 if mask is None else mask})
