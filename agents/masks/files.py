@@ -4,6 +4,7 @@ import codecs
 import csv
 import os
 import pickle
+import re
 import zipfile
 import zlib
 from collections.abc import Mapping
@@ -19,6 +20,7 @@ Masks = np.ndarray | dict[str, np.ndarray]
 _Line = tuple[int, list[str]]  # its number in the file, and its cells
 
 _CHECKPOINT_KEYS = ("masks", "state_dict", "model_state_dict", "model")
+_COMMENT = re.compile(r"\s*(#(?![A-Z])|sep=)")  # but #N/A is a cell, and must be reported
 _WORDS = {"true": 1.0, "false": 0.0}
 _DAMAGE = (EOFError, KeyError, RuntimeError, csv.Error, zipfile.BadZipFile, zlib.error)
 
@@ -124,7 +126,7 @@ def _split(text: str) -> list[_Line]:
     lines = [
         (number, line)
         for number, line in enumerate(text.splitlines(), start=1)
-        if line.strip(' \t,;"') and not line.lstrip().startswith(("#", "sep="))
+        if line.strip(' \t,;"') and not _COMMENT.match(line)
     ]
     # The last line holds values, where the first may be a title.
     last = lines[-1][1].strip() if lines else ""

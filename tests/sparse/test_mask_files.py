@@ -86,6 +86,7 @@ def test_named_masks_and_state_dicts(tmp_path):
         ("m.csv", b"1,0\n1,0,1\n", "line 2 has 3 values, but line 1 has 2"),
         ("m.csv", b"1,x,0\n1,0,1\n", "line 1 holds 'x'"),
         ("m.csv", b",1,0\n1,0,1\n", "line 1 holds ''"),
+        ("m.csv", b"#N/A,1\n1,0\n", "line 1 holds '#N/A'"),
         ("m.xlsx", b"", "should end in"),
         ("m.npy", b"", "damaged"),
         ("m.npz", b"PK\x03\x04cut", "damaged"),
