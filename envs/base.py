@@ -30,20 +30,23 @@ class BatchedEnv(EnvBase):
     ) -> None:
         if isinstance(num_envs, bool) or not isinstance(num_envs, int) or num_envs < 1:
             raise ValueError(f"num_envs must be a whole number of at least 1, not {num_envs!r}")
-        super().__init__(device=torch.device(device), batch_size=torch.Size([num_envs]))
+        device = torch.device(device)
+        super().__init__(device=device, batch_size=torch.Size([num_envs]))
         self.num_envs = num_envs
 
         def flag() -> Categorical:
             return Categorical(2, torch.Size([num_envs, 1]), device, torch.bool)
 
-        self.observation_spec = Composite(
-            observation=Unbounded((num_envs, *observation_shape), device, torch.float32),
-            **{name: flag() for name in ("is_init", *flags)},
-            shape=self.batch_size,
-            device=self.device,
-        )
-        self.action_spec = action_spec.expand(num_envs, *action_spec.shape).to(device)
-        self.reward_spec = Unbounded((num_envs, 1), device, torch.float32)
+        shape = torch.Size([num_envs, *observation_shape])
+        entries: dict[str, TensorSpec] = {"observation": Unbounded(shape, device, torch.float32)}
+        entries |= {name: flag() for name in ("is_init", *flags)}
+        self.observation_spec = Composite(entries, shape=self.batch_size, device=device)
+        actions = action_spec.expand(self.batch_size + action_spec.shape)
+        placed = actions.to(device)
+        if device.type == "meta":  # TorchRL reads the bounds, so they need values
+            placed.space = actions.space
+        self.action_spec = placed
+        self.reward_spec = Unbounded(torch.Size([num_envs, 1]), device, torch.float32)
         self.full_done_spec = Composite(
             done=flag(), terminated=flag(), truncated=flag(), shape=self.batch_size, device=device
         )

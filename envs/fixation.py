@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .drawing import draw_paths
-from .task import Controller, Flight, Start, Step, Task, compiled, normal, wrap_angle
+from .task import Controller, Flight, Start, Step, Task, compiled, kernel_part, normal, wrap_angle
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -26,6 +26,12 @@ _MIDDLE = (_OMMATIDIA - 1) / 2
 _BLUR = math.radians(5.0) / (2 * math.sqrt(math.log(2)))  # σ√2, for a half-maximum width of 5°
 _AHEAD, _SHARE_AHEAD = math.radians(30.0), 0.8  # what success takes
 _REFERENCE_GAIN = 10.0  # 1/s
+
+# The compiled step reads a blurred edge from a table, which is right to 1e-6.
+_EDGE_REACH, _EDGE_CELLS = 3.5 * _BLUR, 2048
+_EDGE = np.array(
+    [math.erf(x / _BLUR) / 2 for x in np.linspace(-_EDGE_REACH, _EDGE_REACH, _EDGE_CELLS + 1)]
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -168,16 +174,19 @@ def _step(
             observation[i, 0, eye], observation[i, 1, eye] = 1.0, 0.0
         # Only ommatidia near the bar see anything but white.
         half = 0.5 * state[i, WIDTH]
-        reach = half + 3.5 * _BLUR
+        reach = half + _EDGE_REACH
         for age in range(2):
             seen = state[i, age - 2]
             first = int(np.ceil((seen - reach) / _SPACING + _MIDDLE))
             for eye in range(first, first + int(2 * reach / _SPACING) + 1):
                 offset = seen - _SPACING * (eye - _MIDDLE)
-                left, right = (
-                    np.float32((offset + half) / _BLUR),
-                    np.float32((offset - half) / _BLUR),
-                )
-                shade = 0.5 * (math.erf(left) - math.erf(right))
+                shade = _edge(offset + half) - _edge(offset - half)
                 observation[i, 0, eye % _OMMATIDIA] -= (1 - age) * shade
                 observation[i, 1, eye % _OMMATIDIA] += (2 * age - 1) * shade
+
+
+@kernel_part
+def _edge(offset: float) -> float:
+    place = (offset + _EDGE_REACH) * (_EDGE_CELLS / (2 * _EDGE_REACH))
+    cell = min(max(int(place), 0), _EDGE_CELLS - 1)
+    return _EDGE[cell] + min(max(place - cell, 0.0), 1.0) * (_EDGE[cell + 1] - _EDGE[cell])

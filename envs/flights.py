@@ -9,7 +9,7 @@ from .task import Controller, Flight
 
 @torch.no_grad()
 def record_flights(env: FlyEnv, controller: Controller | None = None) -> list[Flight]:
-    """Restart the env and fly one episode in each copy, by default with the reference controller."""
+    """Restart the env and fly one episode in each copy. The default is the reference controller."""
     controller = env.task.reference_controller() if controller is None else controller
     entries = env.raw_reset()
     states = [env.state]

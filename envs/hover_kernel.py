@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from . import hover_model as m
-from .task import compiled
+from .task import compiled, kernel_part
 
 Vector = tuple[float, float, float]
 
@@ -40,7 +40,7 @@ def step(
         flags[1, i] = flags[2, i] = state[i, m.STEPS] >= episode_steps and not fallen
 
 
-@compiled
+@kernel_part
 def _substep(
     state: np.ndarray,
     action: np.ndarray,
@@ -76,14 +76,15 @@ def _substep(
         _write(state, i, m.POSITION, _add(_read(state, i, m.POSITION), h, velocity))
         _write(state, i, m.VELOCITY, velocity)
         _write(state, i, m.SPIN, spin)
-        scale = h / (1.0 + 0.25 * h * h * _dot(spin, spin))
+        stretched = h * (1.0 + h * h * _dot(spin, spin) / 12)
+        scale = stretched / (1.0 + 0.25 * stretched**2 * _dot(spin, spin))
         for row in range(3):
             once = _cross(rows[row], spin)
-            turned = _add(rows[row], scale, _add(once, 0.5 * h, _cross(once, spin)))
+            turned = _add(rows[row], scale, _add(once, 0.5 * stretched, _cross(once, spin)))
             _write(state, i, m.ROTATION + 3 * row, turned)
 
 
-@compiled
+@kernel_part
 def _sense(state: np.ndarray, observation: np.ndarray) -> None:
     for i in range(len(state)):
         rows = _rotation(state, i)
@@ -98,44 +99,44 @@ def _sense(state: np.ndarray, observation: np.ndarray) -> None:
             observation[i, 11 + k] = position[k] * (1 / m.POSITION_UNIT)
 
 
-@compiled
+@kernel_part
 def _read(table: np.ndarray, i: int, at: int) -> Vector:
     x, y, z = table[i, at], table[i, at + 1], table[i, at + 2]
     return np.float64(x), np.float64(y), np.float64(z)
 
 
-@compiled
+@kernel_part
 def _write(table: np.ndarray, i: int, at: int, vector: Vector) -> None:
     table[i, at], table[i, at + 1], table[i, at + 2] = vector
 
 
-@compiled
+@kernel_part
 def _rotation(state: np.ndarray, i: int) -> tuple[Vector, Vector, Vector]:
     at = m.ROTATION
     return _read(state, i, at), _read(state, i, at + 3), _read(state, i, at + 6)
 
 
-@compiled
+@kernel_part
 def _in_body(rows: tuple[Vector, Vector, Vector], v: Vector) -> Vector:
     return _add(_add(_add((0.0, 0.0, 0.0), v[0], rows[0]), v[1], rows[1]), v[2], rows[2])
 
 
-@compiled
+@kernel_part
 def _times(matrix: np.ndarray, v: Vector) -> Vector:
     first, second, third = _read(matrix, 0, 0), _read(matrix, 1, 0), _read(matrix, 2, 0)
     return _dot(first, v), _dot(second, v), _dot(third, v)
 
 
-@compiled
+@kernel_part
 def _add(a: Vector, scale: float, b: Vector) -> Vector:
     return a[0] + scale * b[0], a[1] + scale * b[1], a[2] + scale * b[2]
 
 
-@compiled
+@kernel_part
 def _dot(a: Vector, b: Vector) -> float:
     return a[0] * b[0] + a[1] * b[1] + a[2] * b[2]
 
 
-@compiled
+@kernel_part
 def _cross(a: Vector, b: Vector) -> Vector:
     return a[1] * b[2] - a[2] * b[1], a[2] * b[0] - a[0] * b[2], a[0] * b[1] - a[1] * b[0]

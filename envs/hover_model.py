@@ -103,7 +103,8 @@ def _in_body(rotation: Tensor, vector: Tensor) -> Tensor:
 
 def _turned(rotation: Tensor, angle: Tensor) -> Tensor:
     """The Cayley form of a small turn, which keeps a rotation exactly orthogonal."""
-    angle = angle.unsqueeze(1)
+    # That form turns by 2 atan(θ/2), so θ is stretched to make up for it.
+    angle = (angle * (1.0 + angle.square().sum(1, keepdim=True) / 12)).unsqueeze(1)
     once = torch.linalg.cross(rotation, angle)
     twice = torch.linalg.cross(once, angle)
     return rotation + (once + 0.5 * twice) / (1.0 + 0.25 * angle.square().sum(2, keepdim=True))

@@ -12,7 +12,15 @@ from torch import Tensor
 from . import plume_kernel
 from . import plume_model as m
 from .drawing import draw_paths, mark_goal
-from .plume_bank import PUFF_RADIUS, STEP_SECONDS, Bank, live_puffs, plume_bank, plume_bank_on
+from .plume_bank import (
+    CONSTANT,
+    PUFF_RADIUS,
+    STEP_SECONDS,
+    Bank,
+    live_puffs,
+    plume_bank,
+    plume_bank_on,
+)
 from .plume_reference import SurgeAndCast
 from .plume_starts import (
     GRID_EPISODES,
@@ -122,12 +130,13 @@ class Plume(Task):
             offset_transform=axes.transData,
             facecolors="#e9a23b",
             linewidths=0,
-            alpha=(0.55 * PUFF_RADIUS / radius).clip(0.03, 1.0),
+            alpha=(0.9 * (PUFF_RADIUS / radius) ** 1.25).clip(0.02, 1.0),
         )
         axes.add_collection(puffs)
         draw_paths(axes, flights, lambda states: states[:, [m.X, m.Y]], "found the source", "lost")
         mark_goal(axes, m.HOME_RADIUS, "source")
-        reach = 2.2 if history == 0 else 5.0
+        farthest = max(np.abs(flight.states[:, m.Y]).max() for flight in flights)
+        reach = max(2.2 if history == CONSTANT else 4.0, farthest + 0.2)
         axes.set(xlim=(-1.0, 10.0), ylim=(-reach, reach), aspect="equal")
         axes.set(xlabel="x, downwind (m)", ylabel="y (m)")
 

@@ -7,7 +7,9 @@ from numpy import float32 as f32
 
 from . import plume_model as m
 from .plume_bank import CELL, FRAMES, PUFF_GROWTH, PUFF_RADIUS, STEP_SECONDS, WIND_SPEED, Bank
-from .task import compiled
+from .task import compiled, kernel_part
+
+_LANES = 16  # widening the run of puffs to a multiple of this spares the vector loop its slow tail
 
 
 @compiled
@@ -23,8 +25,10 @@ def step(
     turn: float,
     log_odour: bool,
 ) -> None:
-    distance_before = np.sqrt(state[:, m.X] ** 2 + state[:, m.Y] ** 2)
-    stray_before = state[:, m.STRAY].copy()
+    distance_before, stray_before = np.empty_like(reward), np.empty_like(reward)
+    for i in range(len(state)):
+        distance_before[i] = math.sqrt(state[i, m.X] ** 2 + state[i, m.Y] ** 2)
+        stray_before[i] = state[i, m.STRAY]
     _move(state, action, observation, bank.wind, speed, turn)
     sense(state, bank)
     _observe(state, observation, log_odour)
@@ -43,7 +47,7 @@ def step(
         flags[2, i] = home
 
 
-@compiled
+@kernel_part
 def _move(
     state: np.ndarray,
     action: np.ndarray,
@@ -93,8 +97,9 @@ def sense(state: np.ndarray, bank: Bank[np.ndarray]) -> None:
         level = _clip(first_puff[history, cell], first, end - 1)
         # Older puffs are wider, by up to 4% of their distance in the slowest wind.
         reach = int((PUFF_RADIUS + growth * (now - birth[level])) * (1.05 / CELL) + 1.2)
-        low = max(first_puff[history, max(cell - reach, 0)], first)
+        low = first_puff[history, max(cell - reach, 0)]
         high = min(first_puff[history, min(cell + reach + 1, last_cell)], end)
+        low = max(low - (low - high) % _LANES, first)
 
         odour = f32(0.0)
         for puff in range(np.uint64(low), np.uint64(max(low, high))):
@@ -119,7 +124,7 @@ def sense(state: np.ndarray, bank: Bank[np.ndarray]) -> None:
         state[i, m.STRAY] = math.sqrt(nearest)
 
 
-@compiled
+@kernel_part
 def _observe(state: np.ndarray, observation: np.ndarray, log_odour: bool) -> None:
     for i in range(len(state)):
         odour = state[i, m.ODOUR]
@@ -141,6 +146,6 @@ def _observe(state: np.ndarray, observation: np.ndarray, log_odour: bool) -> Non
             observation[i, 8] = state[i, m.CROSSWIND]
 
 
-@compiled
+@kernel_part
 def _clip(value: int, low: int, high: int) -> int:
     return min(max(value, low), high)

@@ -25,7 +25,7 @@ STATE_SIZE = 18
 EPISODE_STEPS = 299
 HOME_RADIUS = 0.2  # m
 STRAY_LIMIT = 2.0  # m
-STRAY_SAMPLE = 300  # puffs
+STRAY_SAMPLE = 128  # puffs
 THRESHOLD = 1e-4
 LOG_SCALE = 1.0 / math.log1p(1.0 / THRESHOLD)
 
@@ -57,7 +57,7 @@ def puff_centres(
 
 
 def move(state: Tensor, action: Tensor, bank: Bank[Tensor], speed: float, turn: float) -> Tensor:
-    """Turn, then fly and drift for one step. `speed` and `turn` are the limits, in m/s and rad/s."""
+    """Turn, then fly and drift for one step. `speed` (m/s) and `turn` (rad/s) are the limits."""
     state = state.clone()
     wind_x, wind_y = _wind(state, bank)
     heading = state[:, HEADING] + turn * STEP_SECONDS * action[:, 1]

@@ -1,19 +1,29 @@
 """What a fly task must define. `FlyEnv` turns one into a TorchRL env."""
 
+import glob
 import math
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self, get_args, get_origin
 
 import numba
 import numpy as np
 import torch
+from numba.extending import register_jitable
 from torch import Tensor
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+# Sums may be reordered, so that loops vectorise, but NaN and infinity keep their meaning.
+_KERNEL_OPTIONS: dict[str, Any] = {
+    "error_model": "numpy",
+    "fastmath": {"contract", "reassoc", "nsz", "arcp"},
+}
 
 
 class Start(NamedTuple):
@@ -127,15 +137,24 @@ class Task(ABC):
         """Refuse a setting that is not a finite number in [low, high]."""
         value = getattr(self, name)
         is_number = isinstance(value, Real) and not isinstance(value, bool)
-        if not (is_number and math.isfinite(value) and low <= value <= high):
+        if not (is_number and math.isfinite(value) and low <= float(value) <= high):
             wanted = f"at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
             raise ValueError(f"{name} must be a number {wanted}, not {value!r}")
 
 
 def compiled(function: Callable[..., Any]) -> Any:
     """Compile a step kernel with Numba, and cache it on disk."""
-    exact_enough = {"contract", "reassoc", "nsz"}
-    return numba.njit(cache=True, nogil=True, error_model="numpy", fastmath=exact_enough)(function)
+    # Numba's cache notices edits only to the kernel's own file, but bakes in imported constants.
+    # So the cached name covers the task's other files too, such as plume_*.py for plume_kernel.py.
+    path = Path(function.__code__.co_filename)
+    family = sorted(path.parent.glob(glob.escape(path.stem.split("_")[0]) + "*.py"))
+    function.__qualname__ += f"_{zlib.crc32(b''.join(map(Path.read_bytes, family))):x}"
+    return numba.njit(cache=True, nogil=True, **_KERNEL_OPTIONS)(function)
+
+
+def kernel_part(function: Callable[..., Any]) -> Any:
+    """Mark a function that only kernels call. It compiles much sooner than a kernel does."""
+    return register_jitable(**_KERNEL_OPTIONS)(function)
 
 
 def wrap_angle(angle: Tensor) -> Tensor:

@@ -1,0 +1,133 @@
+"""The running episodes of a fly env, and its random draws.
+
+This is a plain object because setting an attribute on a TorchRL env costs as much as a small step.
+"""
+
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .task import Start, Step, Task, compiled
+
+# Episode starts are drawn ahead, into a pool that is renewed at fixed intervals. A reset is then a
+# copy, and the host never needs to know how many envs finished.
+_STEPS_PER_POOL = 64
+_STARTS_PER_ENV = 4
+_SMALLEST_POOL = 64
+_STATE_FORMAT = 1
+
+
+class Episodes:
+    """`now` holds each env's state and observation. Its tensors are replaced, never changed."""
+
+    def __init__(self, task: Task, count: int, device: torch.device) -> None:
+        self._task, self._count, self._device = task, count, device
+        self._no_noise = torch.zeros(count, 0, device=device)
+        # The meta device has no generator of its own, and takes the CPU's.
+        self._generator = torch.Generator("cpu" if device.type == "meta" else device)
+
+    def seed(self, seed: int | None) -> None:
+        if not (seed is None or (isinstance(seed, int | np.integer) and seed >= 0)):
+            raise ValueError(f"seed must be a whole number of at least 0, not {seed!r}")
+        # Mixing keeps this stream apart from torch's global one when both are given the same seed.
+        self._generator.manual_seed(int(np.random.SeedSequence(seed).generate_state(1)[0]))
+
+    def restart_all(self) -> None:
+        self.now = self._task.starts(self._uniform, self._count)
+        self._renew_pool()
+
+    def restart(self, which: Tensor) -> None:
+        """Give each env where `which` (`[envs, 1]`) is true the next unused start."""
+        take = _take_starts_on_cpu if which.is_cpu else _take_starts
+        self.now, self._taken = take(self.now, self._pool, self._taken, which)
+
+    def advance(self, action: Tensor) -> Step:
+        task, state, noise = self._task, self.now.state, self._no_noise
+        if size := task.noise_size:
+            noise = torch.randn(self._count, size, generator=self._generator, device=self._device)
+        step = (task.step_compiled if state.is_cpu else task.step)(state, action, noise)
+        self.now = Start(step.state, step.observation)
+        self._pool_age += 1
+        if self._pool_age == _STEPS_PER_POOL:
+            self._renew_pool()
+        return step
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "format": _STATE_FORMAT,
+            "task": type(self._task).__name__,
+            "generator": self._generator.get_state(),
+            "now": [tensor.clone() for tensor in self.now],
+            "pool": [tensor.clone() for tensor in self._pool],
+            "taken": self._taken.clone(),
+            "pool_age": self._pool_age,
+        }
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        if (version := saved.get("format")) != _STATE_FORMAT:
+            raise ValueError(f"the saved env state has format {version!r}, not {_STATE_FORMAT}")
+        theirs = saved["task"], tuple(saved["now"][0].shape)
+        ours = type(self._task).__name__, tuple(self.now.state.shape)
+        if theirs != ours:
+            raise ValueError(f"the saved env has task and state shape {theirs}, not {ours}")
+        now, pool = (
+            Start(*(tensor.to(self._device, copy=True) for tensor in saved[name]))
+            for name in ("now", "pool")
+        )
+        taken, age = saved["taken"].to(self._device, copy=True), saved["pool_age"]
+        generator = saved["generator"].cpu()
+        if generator.shape == self._generator.get_state().shape:
+            self._generator.set_state(generator)
+        else:  # saved on another kind of device, whose stream this one cannot continue
+            self.seed(zlib.crc32(generator.numpy().tobytes()))
+        self.now, self._pool, self._taken, self._pool_age = now, pool, taken, age
+
+    def _uniform(self, *shape: int) -> Tensor:
+        return torch.rand(shape, generator=self._generator, device=self._device)
+
+    def _renew_pool(self) -> None:
+        size = max(_STARTS_PER_ENV * self._count, _SMALLEST_POOL)
+        self._pool = self._task.starts(self._uniform, size)
+        self._taken = torch.zeros((), dtype=torch.int64, device=self._device)
+        self._pool_age = 0
+
+
+def _take_starts(now: Start, pool: Start, taken: Tensor, which: Tensor) -> tuple[Start, Tensor]:
+    """The envs after the restart, and the new count of used starts."""
+    counts = taken + which[:, 0].cumsum(0)
+    rows = (counts - 1) % len(pool.state)
+    fields = (
+        torch.where(which.view(-1, *[1] * (field.ndim - 1)), fresh[rows], field)
+        for field, fresh in zip(now, pool, strict=True)
+    )
+    return Start(*fields), counts[-1]
+
+
+def _take_starts_on_cpu(
+    now: Start, pool: Start, taken: Tensor, which: Tensor
+) -> tuple[Start, Tensor]:
+    chosen = which.numpy()
+    if not (count := np.count_nonzero(chosen)):
+        return now, taken
+    used = int(taken.item())
+    fields = [
+        torch.from_numpy(_with_rows(field.numpy(), fresh.numpy(), chosen, used))
+        for field, fresh in zip(now, pool, strict=True)
+    ]
+    return Start(*fields), torch.from_numpy(np.array(used + count))
+
+
+@compiled
+def _with_rows(table: np.ndarray, fresh: np.ndarray, which: np.ndarray, used: int) -> np.ndarray:
+    table = table.copy()
+    for row in range(len(table)):
+        if which[row, 0]:
+            source, target = fresh[used % len(fresh)].flat, table[row].flat
+            for k in range(table[row].size):
+                target[k] = source[k]
+            used += 1
+    return table
