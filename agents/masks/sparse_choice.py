@@ -38,7 +38,7 @@ def _break_even_edges(outputs: int, inputs: int, rows: int) -> int:
     Costs are in dense multiply-adds. They are constants, not timings, so that a run is repeatable.
     """
     dense = outputs * inputs * (rows + 24)  # masking the weights costs as much as 24 rows
-    overhead = 5_000_000 + 24 * rows * (outputs + inputs)  # calls, and transposing the batch
+    overhead = 8_000_000 + 24 * rows * (outputs + inputs)  # calls, and transposing the batch
     return (dense - overhead) // (3 * (rows + 32))
 
 

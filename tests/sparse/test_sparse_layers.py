@@ -161,7 +161,7 @@ def test_autocast(make):
     ("size", "density", "rows", "execution", "sparse"),
     [
         (512, 0.05, 256, "auto", True),
-        (512, 0.02, 1, "auto", True),
+        (768, 0.05, 1, "auto", True),
         (512, 0.7, 256, "auto", False),
         (64, 0.05, 256, "auto", False),
         (512, 0.05, 256, "dense", False),
