@@ -1,0 +1,7 @@
+# @package _global_
+# PPO with an LSTM in the actor and the critic
+defaults: [ppo, _self_]
+actor:
+  memory: lstm
+critic:
+  memory: lstm

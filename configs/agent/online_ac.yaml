@@ -1,0 +1,4 @@
+# @package _global_
+# An actor-critic that learns at every step
+agent:
+  algorithm: online_ac

@@ -1,0 +1,4 @@
+# @package _global_
+# PPO with a dense actor
+agent:
+  algorithm: ppo

@@ -1,0 +1,4 @@
+# @package _global_
+# TRPO with a dense actor
+agent:
+  algorithm: trpo

@@ -1,0 +1,2 @@
+# In this process, without per-step overhead
+kind: fast

@@ -1,0 +1,2 @@
+# TorchRL's MultiSyncCollector, in collector.workers processes
+kind: multi_sync

@@ -1,0 +1,2 @@
+# TorchRL's RayCollector, on a local Ray or at collector.address
+kind: ray

@@ -1,0 +1,2 @@
+# TorchRL's Collector
+kind: sync

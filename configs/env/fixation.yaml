@@ -1,0 +1,2 @@
+# Turn towards a drifting bar
+name: fixation

@@ -1,0 +1,2 @@
+# Any Gymnasium task, named by env.id
+name: gym

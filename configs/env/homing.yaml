@@ -1,0 +1,2 @@
+# Return to an unmarked start
+name: homing

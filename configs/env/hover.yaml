@@ -1,0 +1,2 @@
+# Stay upright and in place through gusts
+name: hover

@@ -1,0 +1,2 @@
+# Find the source of an odour
+name: plume
