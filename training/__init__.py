@@ -5,12 +5,24 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .evaluation import evaluate
+    from .policy_file import load_policy
+    from .run import Run
+    from .run_folder import read_config, read_metrics
+    from .tracking import send_run
     from .trainer import Trainer
 
 # Imported on first use, so that the command line can answer --help without loading torch.
-_MODULES = {"Trainer": "trainer", "evaluate": "evaluation"}
+_MODULES = {
+    "Run": "run",
+    "Trainer": "trainer",
+    "evaluate": "evaluation",
+    "load_policy": "policy_file",
+    "read_config": "run_folder",
+    "read_metrics": "run_folder",
+    "send_run": "tracking",
+}
 
-__all__ = ["Trainer", "evaluate"]
+__all__ = ["Run", "Trainer", "evaluate", "load_policy", "read_config", "read_metrics", "send_run"]
 
 
 def __getattr__(name: str) -> Any:

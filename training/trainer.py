@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
 from ..agents.agent import Agent
@@ -43,7 +44,8 @@ class Trainer:
 
     Args:
         frames_per_batch: Frames for each iteration, over all envs.
-        collector: "fast", "sync" or "multi_sync", the last with `workers` processes.
+        collector: "fast", "sync", "multi_sync" or "ray", the last two with `workers` processes.
+        ray_address: The cluster for "ray". Without one, it starts a Ray on this machine.
         schedules: Applied in order after each update.
     """
 
@@ -55,6 +57,7 @@ class Trainer:
         frames_per_batch: int = 8192,
         collector: str = "fast",
         workers: int = 2,
+        ray_address: str | None = None,
         schedules: Sequence[Schedule] = (),
     ) -> None:
         self.agent, self.env, self.schedules = agent, env, tuple(schedules)
@@ -68,11 +71,17 @@ class Trainer:
             frames = agent.steps_per_update * env.batch_size.numel()
             self._updates, frames_per_batch = -(-frames_per_batch // frames), frames
         self._collector = make_collector(
-            env, agent.actor, frames_per_batch=frames_per_batch, kind=collector, workers=workers
+            env,
+            agent.actor,
+            frames_per_batch=frames_per_batch,
+            kind=collector,
+            workers=workers,
+            ray_address=ray_address,
         )
         self._frames_per_iteration = frames_per_batch * self._updates
         self._episodes = EpisodeTracker()
         self._unreported = describe_topology(agent)
+        self._phase = "between"  # iterations; or, if an error cut one short, what it was doing
 
     def iterate(self, total_frames: int | float) -> Iterator[Stats]:
         """Train until `total_frames` have been collected in all, rounded up to a whole batch.
@@ -102,6 +111,13 @@ class Trainer:
         schedule.prepare(self.agent)
         self._change(partial(schedule.apply, self.agent, 1.0, 1.0))
 
+    @property
+    def can_save(self) -> bool:
+        """False after an error that left the weights or the saved episodes half changed."""
+        if self._phase == "collecting":
+            return not self._collector.state_dict()
+        return self._phase == "between"
+
     def state_dict(self) -> dict[str, Any]:
         """All that a new trainer of the same settings needs in order to go on from here."""
         device = self.agent.device
@@ -112,6 +128,7 @@ class Trainer:
             "agent": self.agent.state_dict(),
             "collector": self._collector.state_dict(),
             "episodes": self._episodes.state_dict(),
+            "unreported": dict(self._unreported),
             "random": torch.get_rng_state(),
             "cuda_random": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
         }
@@ -121,7 +138,8 @@ class Trainer:
         self._collector.load_state_dict(state["collector"])
         self._episodes.load_state_dict(state["episodes"])
         self.frames, self.iteration = state["frames"], state["iteration"]
-        self.seconds, self._unreported = state["seconds"], {}
+        self.seconds, self._unreported = state["seconds"], dict(state["unreported"])
+        self._phase = "between"
         torch.set_rng_state(state["random"])
         if state["cuda_random"] is not None and self.agent.device.type == "cuda":
             torch.cuda.set_rng_state(state["cuda_random"], self.agent.device)
@@ -138,8 +156,7 @@ class Trainer:
         finished, reports, collecting = Finished(), [], 0.0
         for _ in range(self._updates):
             mark = time.perf_counter()
-            batch = self._collector.collect()
-            check_finite(batch, self._env_name, self.frames)
+            batch = self._collect()
             collecting += time.perf_counter() - mark
             finished = finished.plus(self._episodes.add(batch))
             reports.append(self.agent.update(batch, self.frames / total_frames))
@@ -148,6 +165,7 @@ class Trainer:
         for schedule in self.schedules:
             if schedule.is_due(before, now):
                 self._change(partial(schedule.apply, self.agent, before, now))
+        self._phase = "between"
 
         metrics, notes = _merged(reports)
         seconds = time.perf_counter() - started
@@ -171,6 +189,17 @@ class Trainer:
             metrics=metrics,
             notes=notes,
         )
+
+    def _collect(self) -> TensorDictBase:
+        self._phase = "collecting"
+        try:
+            batch = self._collector.collect()
+        except Exception as error:
+            error.add_note(f"while collecting from {self._env_name}, after {self.frames:,} frames")
+            raise
+        check_finite(batch, self._env_name, self.frames)
+        self._phase = "learning"
+        return batch
 
     def _change(self, change: Callable[[], Change]) -> None:
         self._unreported |= change_topology(self.agent, self._collector, change)

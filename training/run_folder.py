@@ -1,0 +1,204 @@
+"""A run's folder: its file names, its lock, its config and its metrics. Torch is not imported."""
+
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+StrPath = str | os.PathLike[str]
+
+FORMAT = 1
+RECORD, CONFIG, METRICS, SUMMARY = "run.json", "config.yaml", "metrics.jsonl", "summary.json"
+POLICY, CHECKPOINTS, MLFLOW_LINK = "policy.safetensors", "checkpoints", "mlflow.json"
+CURVE, FLIGHTS, MASKS = "learning_curve.png", "flights.png", "masks.png"
+_LOCK, _PARTIAL = ".lock", ".partial"
+
+
+class Claim:
+    """The sole right to write a run into `path`. The system withdraws it if the process dies."""
+
+    def __init__(self, path: Path, resume: bool) -> None:
+        _check_contents(path, resume)
+        self._path = path
+        self._created = [folder for folder in (path, *path.parents) if not folder.exists()]
+        path.mkdir(parents=True, exist_ok=True)
+        self._lock = FileLock(path / _LOCK, timeout=0, thread_local=False)
+        try:
+            self._lock.acquire()
+        except Timeout:
+            raise BlockingIOError(f"{path} is in use by a run that is still going") from None
+        try:
+            _check_contents(path, resume)  # another run may have come and gone meanwhile
+        except BaseException:
+            self._lock.release()
+            raise
+
+    def release(self) -> None:
+        """A folder in which no run began is left as it was found."""
+        if not self._lock.is_locked:
+            return
+        self._lock.release()
+        if not (self._path / RECORD).exists():
+            with suppress(OSError):
+                (self._path / _LOCK).unlink(missing_ok=True)
+                for folder in self._created:
+                    folder.rmdir()
+
+
+def _check_contents(path: Path, resume: bool) -> None:
+    if resume:
+        if not (path / RECORD).is_file():
+            raise FileNotFoundError(f"nothing to resume: {path} holds no run")
+        read_record(path)
+    elif (path / RECORD).exists():
+        raise FileExistsError(f"{path} holds another run: resume it, or choose another run_dir")
+    elif path.exists() and not path.is_dir():
+        raise NotADirectoryError(f"{path} is a file: choose a new or empty folder as run_dir")
+    elif path.exists() and any(p.name != _LOCK and p.suffix != _PARTIAL for p in path.iterdir()):
+        raise FileExistsError(f"{path} holds other files: choose a new or empty folder as run_dir")
+
+
+@contextmanager
+def naming_failures(path: Path) -> Iterator[None]:
+    """The system's message for a full disk names no file."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(error.errno, f"can't write {path}: {error.strerror or error}") from None
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """Whatever happens, even a power cut, `path` holds either its old contents or all of `data`."""
+    partial = path.with_name(f".{path.name}{_PARTIAL}")
+    try:
+        with naming_failures(path):
+            with partial.open("wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    with suppress(OSError):  # Windows and some network file systems can't sync a folder
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def remove_partial_files(folder: Path) -> None:
+    """A process that is killed while it writes leaves one behind."""
+    for partial in folder.glob(f".*{_PARTIAL}"):
+        partial.unlink()
+
+
+def write_json(path: Path, data: Mapping[str, Any]) -> None:
+    write_atomically(path, (json.dumps(_finite(data), indent=2) + "\n").encode())
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    try:
+        data = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return {}
+    except ValueError as error:
+        raise ValueError(f"{path} is damaged: {error}") from None
+    if not isinstance(data, dict):
+        raise ValueError(f"{path} is damaged: it holds no JSON object")
+    return data
+
+
+def read_record(run_dir: StrPath) -> dict[str, Any]:
+    """What a run noted when it began: experiment, tags, versions and commit."""
+    path = Path(run_dir).expanduser() / RECORD
+    if not path.is_file():
+        raise FileNotFoundError(f"{path.parent} holds no run")
+    record = read_json(path)
+    if record.get("format") != FORMAT:
+        raise ValueError(
+            f"{path} has format {record.get('format')!r}, and this sparsefly reads {FORMAT}: it "
+            "comes from a newer release or from another program"
+        )
+    return record
+
+
+def mlflow_entries(link: Mapping[str, Any]) -> dict[str, str | None]:
+    """What a summary says about MLflow, given the contents of mlflow.json."""
+    return {"mlflow_run_id": link.get("run_id"), "mlflow_model_uri": link.get("model_uri")}
+
+
+def config_text(config: Mapping[str, Any]) -> str:
+    try:
+        return yaml.safe_dump(_plain(config), sort_keys=False, allow_unicode=True)
+    except yaml.representer.RepresenterError as error:
+        raise ValueError(f"config must be plain data, but it holds {error.args[-1]!r}") from None
+
+
+def read_config(run_dir: StrPath) -> dict[str, Any]:
+    """The settings of the run in `run_dir`. Empty if it was given none."""
+    read_record(run_dir)
+    path = Path(run_dir).expanduser() / CONFIG
+    try:
+        config = yaml.safe_load(path.read_bytes())
+    except yaml.YAMLError as error:
+        raise ValueError(f"{path} is damaged: {' '.join(str(error).split())}") from None
+    if not isinstance(config, dict):
+        raise ValueError(f"{path} is damaged: it holds no mapping")
+    return config
+
+
+def append_metrics(folder: Path, row: Mapping[str, Any]) -> None:
+    path = folder / METRICS
+    with naming_failures(path), path.open("ab") as file:
+        file.write(json.dumps(_finite(row)).encode() + b"\n")
+
+
+def scan_metrics(folder: Path, offset: int = 0) -> Iterator[tuple[dict[str, Any], int]]:
+    """Each whole row after byte `offset`, with the offset of its end. A crash may tear the last."""
+    with suppress(FileNotFoundError), (folder / METRICS).open("rb") as file:
+        file.seek(offset)
+        for line in file:
+            offset += len(line)
+            try:
+                row = json.loads(line)
+            except ValueError:
+                continue
+            if line.endswith(b"\n") and isinstance(row, dict) and "frames" in row:
+                yield row, offset
+
+
+def read_metrics(run_dir: StrPath) -> list[dict[str, Any]]:
+    """One flat row for each iteration, in order."""
+    read_record(run_dir)
+    return [row for row, _ in scan_metrics(Path(run_dir).expanduser())]
+
+
+def rewind_metrics(folder: Path, frames: int) -> None:
+    """Drop the rows after `frames`, which a resumed run writes again."""
+    ends = (end for row, end in scan_metrics(folder) if row["frames"] <= frames)
+    with (folder / METRICS).open("ab") as file:
+        file.truncate(max(ends, default=0))
+
+
+def _finite(data: Mapping[str, Any]) -> dict[str, Any]:
+    """JSON has no NaN."""
+    return {
+        key: None if isinstance(value, float) and not math.isfinite(value) else value
+        for key, value in data.items()
+    }
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value

@@ -1,0 +1,170 @@
+"""The training side of tracking. MLflow itself runs in another process: see `mlflow_sender`."""
+
+import json
+import logging
+import os
+import re
+import ssl
+import subprocess
+import sys
+import threading
+import urllib.request
+from contextlib import suppress
+from http.client import HTTPException
+from pathlib import Path
+from typing import IO, cast
+from urllib.error import HTTPError
+
+from .run_folder import MLFLOW_LINK, Claim, StrPath, read_json, read_record
+
+_SQLITE = "sqlite:///"
+_PROBE_SECONDS, _CONNECT_SECONDS, _ENDING_SECONDS = 4, 60, 180
+_SENDER_DEFAULTS = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    # MLflow's own defaults wait four minutes for a server that is down.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "10",
+}
+_log = logging.getLogger("sparsefly")
+
+
+def resolve_uri(tracking: bool | str, folder: Path) -> str | None:
+    """The store that `tracking` stands for. With True, a run stays in the store that has it."""
+    if tracking is False:
+        return None
+    if tracking is True:
+        earlier = read_json(folder / MLFLOW_LINK).get("uri")
+        default = os.environ.get("MLFLOW_TRACKING_URI") or f"{_SQLITE}mlflow.db"
+        tracking = default if earlier in (None, without_passwords(default)) else str(earlier)
+    if not isinstance(tracking, str) or not re.match(r"(?!file:)[\w+]+://|databricks$", tracking):
+        raise ValueError(
+            f"{tracking!r} is not a tracking URI: give sqlite:///FILE, http://HOST:PORT or a "
+            "database's URI"
+        )
+    file = sqlite_file(tracking)
+    return tracking if file is None else _SQLITE + file.as_posix()
+
+
+def sqlite_file(uri: str) -> Path | None:
+    is_file = uri.startswith(_SQLITE)
+    return Path(uri.removeprefix(_SQLITE)).expanduser().absolute() if is_file else None
+
+
+def without_passwords(text: str) -> str:
+    return re.sub(r"(://[^/\s:@]*):[^/\s]*@", r"\1@", text)
+
+
+class Tracker:
+    """Starts the process that copies a run's folder to MLflow, and passes on its complaints."""
+
+    def __init__(self, uri: str, folder: Path, experiment: str) -> None:
+        _probe(uri)
+        self._name = f"MLflow at {without_passwords(uri)}"
+        self._problem: str | None = "its process ended early"
+        self._answered, self._is_started = threading.Event(), False
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", f"{__package__}.mlflow_sender"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env=_SENDER_DEFAULTS | dict(os.environ),
+            start_new_session=True,  # Ctrl-C is for the trainer, which then ends the sender
+        )
+        self._listener = threading.Thread(target=self._listen, daemon=True)
+        self._listener.start()
+        self._say(json.dumps({"uri": uri, "folder": str(folder), "experiment": experiment}))
+        # A new local store takes seconds to build, and training need not wait for that.
+        if sqlite_file(uri) is None and not (self._answered.wait(_CONNECT_SECONDS) and self._is_ok):
+            problem = self._problem if self._answered.is_set() else "it does not answer"
+            self._process.kill()
+            self.close()
+            raise ConnectionError(f"{self._name} can't be used: {problem}")
+
+    def start(self) -> None:
+        """The folder now holds a run."""
+        self._is_started = True
+        self._say("start")
+
+    def close(self) -> str | None:
+        """Wait for the rest to be sent. Returns what went wrong, if anything is still unsent."""
+        self._say("end")
+        with suppress(OSError):
+            cast(IO[bytes], self._process.stdin).close()
+        if not self._is_started:
+            return None  # it leaves by itself, and a kill could leave a new store half built
+        try:
+            self._process.wait(_ENDING_SECONDS)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+        self._listener.join()
+        if self._process.wait() == 0:
+            return None
+        return f"{self._name} has not got all of this run: {self._problem or 'it took too long'}"
+
+    @property
+    def _is_ok(self) -> bool:
+        return self._problem is None
+
+    def _say(self, line: str) -> None:
+        with suppress(OSError, ValueError):  # a sender that has died must not stop training
+            os.write(cast(IO[bytes], self._process.stdin).fileno(), line.encode() + b"\n")
+
+    def _listen(self) -> None:
+        with cast(IO[bytes], self._process.stdout) as lines:
+            for line in lines:
+                was_ok = self._is_ok or not self._answered.is_set()
+                self._problem = json.loads(line)
+                self._answered.set()
+                if was_ok and self._problem and self._is_started:
+                    _log.warning(
+                        "%s can't be used: %s. Metrics stay in the run's folder until it can",
+                        self._name,
+                        self._problem,
+                    )
+        self._answered.set()
+        self._process.wait()
+
+
+def send_run(run_dir: StrPath, *, tracking: bool | str = True) -> str:
+    """Send what MLflow lacks of a run that has ended, and return its MLflow run id."""
+    folder = Path(run_dir).expanduser().absolute()
+    experiment, uri = read_record(folder)["experiment"], resolve_uri(tracking, folder)
+    if uri is None:
+        raise ValueError("tracking must be True or a URI")
+    claim = Claim(folder, resume=True)
+    try:
+        tracker = Tracker(uri, folder, experiment)
+        tracker.start()
+        if problem := tracker.close():
+            raise ConnectionError(problem)
+    finally:
+        claim.release()
+    return read_json(folder / MLFLOW_LINK)["run_id"]
+
+
+def _probe(uri: str) -> None:
+    """Find the usual faults at once, without the seconds that importing MLflow takes."""
+    if (file := sqlite_file(uri)) is not None:
+        _check_sqlite(file)
+    elif uri.startswith(("http://", "https://")):
+        address = re.sub(r"://[^/]*@", "://", uri).rstrip("/")
+        try:
+            urllib.request.urlopen(f"{address}/health", timeout=_PROBE_SECONDS).close()
+        except (OSError, HTTPException) as error:
+            reason = getattr(error, "reason", error)
+            # Logins and certificates are left to MLflow, which has settings for them.
+            if not isinstance(error, HTTPError) and not isinstance(reason, ssl.SSLError):
+                raise ConnectionError(
+                    f"the tracking server at {address} does not answer ({reason}): start it, "
+                    "give another URI or turn tracking off"
+                ) from None
+
+
+def _check_sqlite(file: Path) -> None:
+    nearest = next(path for path in (file, *file.parents) if path.exists())
+    if not os.access(nearest, os.W_OK) or nearest.is_dir() == (nearest == file):
+        raise PermissionError(f"the tracking store {file} can't be written")
+    if nearest == file:
+        with file.open("rb") as opened:
+            if opened.read(15) not in (b"", b"SQLite format 3"):
+                raise ValueError(f"the tracking store {file} is not a SQLite file")
