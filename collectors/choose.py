@@ -4,14 +4,16 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 from torchrl.envs import EnvBase
 
 from .base import RawEnv, Rollouts
-from .fast import FastRollouts
+from .cluster import RayRollouts
+from .local import local_rollouts
+from .processes import ProcessRollouts
 from .stock import StockRollouts
-from .workers import WorkerRollouts
 
-COLLECTORS = ("fast", "sync", "multi_sync")
+COLLECTORS = ("fast", "sync", "multi_sync", "ray")
 
 
 def make_collector(
@@ -21,21 +23,27 @@ def make_collector(
     frames_per_batch: int,
     kind: str = "fast",
     workers: int = 2,
+    ray_address: str | None = None,
 ) -> Rollouts:
     """Iterate over the result for batches, each collected with the policy as it then is.
 
-    "fast" falls back to "sync" for an env or policy that it can't speed up. "multi_sync" shares
-    the envs of `make_env` out among `workers`. Any other env must come as a function that builds
-    it, which each worker calls.
+    "fast" falls back to "sync" for an env or policy that it can't speed up. "multi_sync" and "ray"
+    share the envs of `make_env` out among `workers`. Any other env must come as a function that
+    builds it, which each worker calls. Without `ray_address`, "ray" starts a Ray of its own.
     """
     if kind not in COLLECTORS:
         raise ValueError(f"unknown collector {kind!r}: choose from {', '.join(COLLECTORS)}")
+    if ray_address is not None and kind != "ray":
+        raise ValueError(f"ray_address needs the ray collector, not {kind}")
+    if not (isinstance(env, EnvBase) or callable(env)):
+        raise ValueError(f"env must be a TorchRL env or a function, not {type(env).__name__}")
     example = env if isinstance(env, EnvBase) else env()
+    if not isinstance(example, EnvBase):
+        raise ValueError(f"the function must build a TorchRL env, not {type(example).__name__}")
     envs = example.batch_size.numel()
     if kind in ("fast", "sync"):
-        is_fast = kind == "fast" and FastRollouts.serves(example, policy)
-        steps = _steps(frames_per_batch, envs)
-        return (FastRollouts if is_fast else StockRollouts)(example, policy, steps)
+        build = local_rollouts if kind == "fast" else StockRollouts
+        return build(example, policy, _steps(frames_per_batch, envs))
 
     if type(workers) is not int or workers < 1:
         raise ValueError(f"workers must be a whole number of at least 1, not {workers!r}")
@@ -47,8 +55,12 @@ def make_collector(
     elif envs % workers:
         raise ValueError(f"{envs} envs can't be shared evenly among {workers} workers")
     else:
-        make = partial(env.replica, envs // workers)
-    return WorkerRollouts(make, policy, _steps(frames_per_batch, envs) * envs, workers)
+        # A bound method takes its env along, and a running simulator may not pickle.
+        make = partial(getattr(env, "replicate", env.replica), envs // workers)
+    shares = make, policy, _steps(frames_per_batch, envs), envs, workers
+    if kind == "multi_sync":
+        return ProcessRollouts(*shares)
+    return RayRollouts(*shares, ray_address, getattr(example.device, "type", None) == "cuda")
 
 
 def _steps(frames_per_batch: int, envs: int) -> int:
@@ -61,6 +73,7 @@ def _steps(frames_per_batch: int, envs: int) -> int:
 
 
 def _seeded(make: Any, seed: int) -> EnvBase:
+    torch.manual_seed(seed)
     env = make()
     env.set_seed(seed)
     return env

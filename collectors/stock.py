@@ -11,12 +11,12 @@ from torchrl.collectors import Collector
 from torchrl.envs import EnvBase, InitTracker, TransformedEnv
 from torchrl.modules.utils import get_primers_from_module
 
-from .base import Rollouts, saves_state
+from .base import RawPolicy, Rollouts, saves_state
 
 
 def prepared(env: EnvBase, policy: Any) -> EnvBase:
     """`env` with the tracker and primers that a recurrent policy needs and it lacks."""
-    if "is_init" not in policy.in_keys:
+    if "is_init" not in getattr(policy, "in_keys", ()):
         return env
     known = {*env.full_observation_spec.keys(True, True), *env.full_state_spec.keys(True, True)}
     primer: Any = get_primers_from_module(policy, warn=False)
@@ -36,12 +36,17 @@ def version_options(collector_class: type) -> dict[str, Any]:
     return {name: False} if known else {}
 
 
+class _Borrowing(Collector):
+    def shutdown(self, *_: Any, **__: Any) -> None:
+        """`Collector` would close the caller's env after an error, or on being discarded."""
+
+
 class StockRollouts(Rollouts):
     """Runs in this process, on the learner's own module, so there are no weights to send."""
 
     def __init__(self, env: EnvBase, policy: Any, steps: int) -> None:
         self._env, self._policy = env, policy
-        self._collector: Any = Collector(
+        self._collector: Any = _Borrowing(
             prepared(env, policy),
             policy,
             frames_per_batch=steps * env.batch_size.numel(),
@@ -49,10 +54,16 @@ class StockRollouts(Rollouts):
             use_buffers=False,  # buffers would fix the shape of the recurrent state
             **version_options(Collector),
         )
-        self._batches = iter(self._collector)
 
     def collect(self) -> TensorDictBase:
-        return next(self._batches).to(next(self._policy.parameters()).device)
+        if isinstance(self._policy, RawPolicy):
+            # Units removed behind the trainer's back leave no way to tell which state stays.
+            for key, zeros in self._policy.initial_state(1).items():
+                if key in self._carried and self._carried[key].shape[-1] != zeros.shape[-1]:
+                    self._carried.exclude(key, ("next", key), inplace=True)
+        # An iterator that has been interrupted yields nothing more, so each batch has its own.
+        batch = next(iter(self._collector))
+        return batch.to(next(self._policy.parameters()).device)
 
     def keep_units(self, kept: Mapping[str, Tensor]) -> None:
         for key, units in kept.items():
@@ -74,6 +85,8 @@ class StockRollouts(Rollouts):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state:
             self._env.load_state_dict(state["env"])
+            ids = self._carried["collector", "traj_ids"] = state["episode_ids"].to(self._env.device)
+            self._collector._traj_pool._traj_id.copy_(ids.max() + 1)
             with torch.no_grad():
                 for key, value in state["entries"].items():
                     self._carried.pop(key, None)

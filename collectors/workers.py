@@ -1,84 +1,93 @@
-"""TorchRL's `MultiSyncCollector`: the envs are shared out among worker processes."""
+"""The learner's side of collecting with workers, wherever they run."""
 
-import copy
-import os
+import warnings
+from abc import abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
-from torchrl.collectors import MultiSyncCollector
 from torchrl.envs import EnvBase
 
 from .base import Rollouts
-from .stock import prepared, version_options
+from .worker import Job, Update, pack
 
 
-@dataclass
-class WorkerEnv:
-    """Builds one worker's env, and seeds that process so that its policy has noise of its own."""
-
-    make: Callable[[int], EnvBase]
-    policy: Any
-    seed: int
-    learner: int
-
-    def __call__(self) -> EnvBase:
-        if os.getpid() != self.learner:
-            torch.manual_seed(self.seed)
-        return prepared(self.make(self.seed), self.policy)
+class WorkerLostError(RuntimeError):
+    """A worker died without raising anything, as when it is killed."""
 
 
 class WorkerRollouts(Rollouts):
-    """Workers hold a copy of the policy, which gets the learner's weights and masks every rollout.
+    """Workers start at the first rollout, and get the policy as it is before each one.
 
-    TorchRL's weight sync needs fixed shapes. When they change, the workers are started anew, and
-    so are their episodes.
+    If one dies, all are replaced and their episodes restart. An error that a worker raises stops
+    them all, and is raised here.
     """
 
     def __init__(
-        self, make_env: Callable[[int], EnvBase], policy: Any, frames: int, workers: int
+        self, make_env: Callable[[int], EnvBase], policy: Any, steps: int, envs: int, workers: int
     ) -> None:
-        self._make_env, self._policy, self._frames, self._workers = (
-            make_env,
-            policy,
-            frames,
-            workers,
-        )
-        self._collector: Any = None
+        self._make_env, self._policy, self._steps, self._workers = make_env, policy, steps, workers
+        self._frames = steps * envs
+        self._cuts: list[Mapping[str, Tensor]] = []
+        self._is_running = False
 
     def collect(self) -> TensorDictBase:
-        weights = self._policy.state_dict()
-        if self._collector is None or _shapes(weights) != _shapes(self._copy.state_dict()):
-            self._start()
-        self._copy.load_state_dict(weights)
-        self._collector.update_policy_weights_()
-        return next(self._batches).to(next(self._policy.parameters()).device)
+        update = Update(_packed(self._policy, "policy"), self._cuts)
+        self._cuts = []
+        try:
+            try:
+                batch = self._attempt(update)
+            except WorkerLostError as loss:
+                self._abandon()
+                warnings.warn(f"{loss}. Starting new workers", RuntimeWarning, stacklevel=2)
+                batch = self._attempt(update)
+        except BaseException:
+            self._abandon()
+            self.close()
+            raise
+        batch = batch.reshape(-1, self._steps)
+        batch.names = [None, "time"]
+        return batch.to(next(self._policy.parameters()).device)
 
     def keep_units(self, kept: Mapping[str, Tensor]) -> None:
-        """The new workers start from a zero state of the new size."""
+        self._cuts.append({key: units.cpu() for key, units in kept.items()})
 
     def close(self) -> None:
-        collector, self._collector = self._collector, None
-        if collector is not None:
-            collector.shutdown()
+        self._is_running = False
+        self._stop(at_once=False)
 
-    def _start(self) -> None:
-        self.close()
-        self._copy = copy.deepcopy(self._policy)
-        seeds = torch.randint(2**31, (self._workers,)).tolist()
-        self._collector = MultiSyncCollector(
-            [WorkerEnv(self._make_env, self._copy, seed, os.getpid()) for seed in seeds],
-            self._copy,
-            frames_per_batch=self._frames,
-            total_frames=-1,
-            cat_results="stack",  # joining along time would leave no `done` at the seams
-            **version_options(MultiSyncCollector),
-        )
-        self._batches = iter(self._collector)
+    @abstractmethod
+    def _start(self, jobs: list[bytes]) -> None:
+        """Start a worker for each packed `Job`."""
+
+    @abstractmethod
+    def _gather(self, update: Update) -> TensorDictBase:
+        """Send `update` to every worker, and stack their next batches."""
+
+    @abstractmethod
+    def _stop(self, at_once: bool) -> None:
+        """Stop the workers, if any run. Unless `at_once`, they first close their envs."""
+
+    def _attempt(self, update: Update) -> TensorDictBase:
+        if not self._is_running:
+            seeds = torch.randint(2**31, (self._workers,), device="cpu").tolist()
+            jobs = [
+                Job(self._make_env, seed, self._steps, rank, self._workers)
+                for rank, seed in enumerate(seeds)
+            ]
+            self._start([_packed(job, "env") for job in jobs])
+            self._is_running = True
+        return self._gather(update)
+
+    def _abandon(self) -> None:
+        self._is_running = False
+        self._stop(at_once=True)
 
 
-def _shapes(weights: Mapping[str, Tensor]) -> dict[str, torch.Size]:
-    return {name: tensor.shape for name, tensor in weights.items()}
+def _packed(value: Any, name: str) -> bytes:
+    try:
+        return pack(value)
+    except Exception as error:
+        raise ValueError(f"the {name} can't be sent to workers: {error}") from error

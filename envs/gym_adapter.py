@@ -1,11 +1,14 @@
 """Any Gymnasium task as a batched TorchRL env."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 import gymnasium as gym
 import numpy as np
 import torch
 from gymnasium import spaces
+from gymnasium.envs.registration import EnvSpec
 from torch import Tensor
 from torchrl.data import Bounded, Categorical, TensorSpec
 
@@ -35,12 +38,13 @@ class GymEnv(BatchedEnv):
         **settings: Any,
     ) -> None:
         try:
-            copies = make_copies(id, num_envs, settings)
+            copies, registration = make_copies(id, num_envs, settings)
         except (gym.error.Error, ImportError, TypeError) as error:
             raise ValueError(f"Gymnasium can't make {id!r}: {error}") from None
         actions = _action_spec(copies.action_space)
         super().__init__(num_envs, copies.observation_shape, actions, ("success",), device)
         self.id, self._settings, self._copies = id, settings, copies
+        self._registration, self._steps = registration, 0
         self._observation = np.zeros((num_envs, *copies.observation_shape), np.float32)
         self._on_cpu = torch.device(device).type == "cpu"
         self._set_seed(seed)
@@ -53,7 +57,10 @@ class GymEnv(BatchedEnv):
     def raw_reset(self, which: Tensor | None = None) -> Tensors:
         chosen = np.ones(self.num_envs, bool) if which is None else which.cpu().numpy()[:, 0].copy()
         if chosen.any():
-            self._copies.reset(chosen, self._observation)
+            try:
+                self._copies.reset(chosen, self._observation)
+            except Exception as error:
+                raise self._failure(error, "resetting before") from error
         return self._entries(is_init=chosen, success=np.zeros_like(chosen))
 
     def raw_step(self, action: Tensor) -> Tensors:
@@ -63,7 +70,11 @@ class GymEnv(BatchedEnv):
             values = np.minimum(np.maximum(values, space.low), space.high)
         elif isinstance(space, spaces.Discrete):
             values = values + space.start
-        reward, terminated, truncated, success = self._copies.step(values, self._observation)
+        try:
+            reward, terminated, truncated, success = self._copies.step(values, self._observation)
+        except Exception as error:
+            raise self._failure(error, "at") from error
+        self._steps += 1
         return self._entries(
             is_init=np.zeros_like(success),
             success=success,
@@ -73,8 +84,13 @@ class GymEnv(BatchedEnv):
         )
 
     def replica(self, num_envs: int, seed: int) -> Self:
-        device = self.device or "cpu"
-        return type(self)(self.id, num_envs=num_envs, seed=seed, device=device, **self._settings)
+        return self.replicate(num_envs, seed)
+
+    @property
+    def replicate(self) -> Callable[[int, int], Self]:
+        """`replica` as a function that pickles without the running copies."""
+        options = {"device": self.device or "cpu", **self._settings}
+        return partial(_replica, type(self), self.id, self._registration, options)
 
     def for_evaluation(self, episodes: int | None = None, seed: int = 0) -> Self:
         count = _EVALUATION_EPISODES if episodes is None else episodes
@@ -88,10 +104,25 @@ class GymEnv(BatchedEnv):
         # Consecutive seeds would give two runs most of the same episodes.
         self._copies.seeds = np.random.SeedSequence(seed).generate_state(self.num_envs).tolist()
 
+    def _failure(self, error: Exception, when: str) -> RuntimeError:
+        copy = "" if self._copies.active is None else f" in copy {self._copies.active}"
+        return RuntimeError(
+            f"{self.id} raised {type(error).__name__}{copy}, {when} step {self._steps}: {error}"
+        )
+
     def _entries(self, **columns: np.ndarray) -> Tensors:
         entries = {name: torch.from_numpy(column[:, None]) for name, column in columns.items()}
         entries["observation"] = torch.from_numpy(self._observation.copy())
         return entries if self._on_cpu else {k: v.to(self.device) for k, v in entries.items()}
+
+
+def _replica(
+    kind: Any, id: str, registration: EnvSpec, options: dict[str, Any], num_envs: int, seed: int
+) -> Any:
+    # Another process knows nothing of what the user's script registered.
+    if ":" not in id:
+        gym.registry.setdefault(registration.id, registration)
+    return kind(id, num_envs=num_envs, seed=seed, **options)
 
 
 def _action_spec(space: gym.Space) -> TensorSpec:

@@ -11,6 +11,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 Outcome = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
@@ -27,6 +28,7 @@ class Copies(ABC):
         self.observation_shape = tuple(observation_space.shape or ()) if self._is_array else flat
         self.reports_success = False
         self.seeds: list[Any] = []  # one for each copy, used up by its next reset
+        self.active: int | None = None  # the copy last called, unless they all run as one
 
     @abstractmethod
     def reset(self, which: np.ndarray, observation: np.ndarray) -> None:
@@ -39,17 +41,28 @@ class Copies(ABC):
     def close(self) -> None: ...
 
 
-def make_copies(id: str, count: int, settings: dict[str, Any]) -> Copies:
+def make_copies(id: str, count: int, settings: dict[str, Any]) -> tuple[Copies, EnvSpec]:
+    """The copies, and the registration that `id` stands for."""
     first = gym.make(id, **settings)
-    entry = first.spec.vector_entry_point if first.spec else None
-    if entry is not None and isinstance(first.observation_space, spaces.Box):
-        native = gym.make_vec(id, count, "vector_entry_point", **settings)
-        mode = native.metadata.get("autoreset_mode")
-        if type(native) is CartPoleVectorEnv or mode == AutoresetMode.DISABLED:
-            first.close()
-            return _Native(native)
-        native.close()
-    return _Separate([first, *(gym.make(id, **settings) for _ in range(count - 1))])
+    spec = gym.spec(first.unwrapped.spec.id)  # pyright: ignore[reportOptionalMemberAccess]
+    if (native := _vectorised(spec, first, count, settings)) is not None:
+        first.close()
+        return _Native(native), spec
+    return _Separate([first, *(gym.make(id, **settings) for _ in range(count - 1))]), spec
+
+
+def _vectorised(spec: EnvSpec, one: gym.Env, count: int, settings: Any) -> VectorEnv | None:
+    if spec.vector_entry_point is None or not isinstance(one.observation_space, spaces.Box):
+        return None
+    try:
+        native = gym.make_vec(spec.id, count, "vector_entry_point", **settings)
+    except (gym.error.Error, TypeError):  # it lacks a setting or wrapper that single copies take
+        return None
+    mode = native.metadata.get("autoreset_mode")
+    if type(native) is CartPoleVectorEnv or mode == AutoresetMode.DISABLED:
+        return native
+    native.close()
+    return None
 
 
 class _Separate(Copies):
@@ -59,6 +72,7 @@ class _Separate(Copies):
 
     def reset(self, which: np.ndarray, observation: np.ndarray) -> None:
         for index in np.flatnonzero(which):
+            self.active = index
             seed, self.seeds[index] = self.seeds[index], None
             observation[index] = self._as_array(self._envs[index].reset(seed=seed)[0])
 
@@ -66,11 +80,8 @@ class _Separate(Copies):
         reward = np.empty(len(self._envs), np.float32)
         terminated, truncated, success = np.zeros((3, len(self._envs)), bool)
         for i, env in enumerate(self._envs):
-            try:
-                seen, reward[i], terminated[i], truncated[i], info = env.step(actions[i])
-            except Exception as error:
-                error.add_note(f"raised by copy {i} of the env")
-                raise
+            self.active = i
+            seen, reward[i], terminated[i], truncated[i], info = env.step(actions[i])
             observation[i] = self._as_array(seen)
             if "is_success" in info:
                 self.reports_success, success[i] = True, info["is_success"]

@@ -1,0 +1,139 @@
+"""TorchRL's `RayCollector`, run synchronously on a local Ray or on a cluster."""
+
+import importlib.util
+import logging
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torchrl.envs import EnvBase
+
+from .worker import Update, Worker, unpack
+from .workers import WorkerLostError, WorkerRollouts
+
+_GPU_SHARE = 0.2  # of a worker whose env is on CUDA
+_CLOSING_SECONDS = 5
+
+
+class RayRollouts(WorkerRollouts):
+    """Uses the Ray that this process is connected to, or else `address`, or else starts one."""
+
+    _collector: Any = None
+    _has_connected = False
+
+    def __init__(
+        self,
+        make_env: Callable[[int], EnvBase],
+        policy: Any,
+        steps: int,
+        envs: int,
+        workers: int,
+        address: str | None,
+        needs_gpu: bool,
+    ) -> None:
+        if importlib.util.find_spec("ray") is None:
+            raise ValueError("the ray collector needs Ray: pip install 'sparsefly[ray]'")
+        super().__init__(make_env, policy, steps, envs, workers)
+        self._address = address
+        self._resources = {"CPU": 1, "GPU": _GPU_SHARE if needs_gpu else 0}
+
+    def close(self) -> None:
+        super().close()
+        if self._has_connected:
+            self._has_connected = False
+            _ray().shutdown()
+
+    def _start(self, jobs: list[bytes]) -> None:
+        ray = _ray()
+        from torchrl.collectors.distributed import RayCollector
+
+        if not ray.is_initialized():
+            self._has_connected = True
+            _connect(self._address, len(jobs))
+        for name, share in self._resources.items():
+            # Ray would wait for ever for what the cluster lacks.
+            if (held := ray.cluster_resources().get(name, 0)) < share * len(jobs):
+                raise ValueError(
+                    f"{len(jobs)} workers need {share * len(jobs):g} {name}s, "
+                    f"but the Ray cluster has {held:g}"
+                )
+        self._collector = RayCollector(
+            [partial(unpack, job) for job in jobs],
+            torch.nn.Identity(),  # the real policy comes with each update
+            collector_class=_RayWorker,
+            remote_configs={f"num_{name.lower()}s": n for name, n in self._resources.items()},
+            frames_per_batch=self._frames,
+            total_frames=sys.maxsize,  # with -1, it yields nothing
+            sync=True,
+            weight_sync_schemes={},
+        )
+        self._collector._weight_sync_schemes = None  # or it warns that none has been used
+        self._batches = self._collector.iterator()
+
+    def _gather(self, update: Update) -> TensorDictBase:
+        ray, workers = _ray(), self._collector.remote_collectors
+        try:
+            stored = ray.put(update)
+            ray.get([worker.collect.remote(stored) for worker in workers])
+            return next(self._batches)
+        except (ray.exceptions.RayActorError, ray.exceptions.ObjectLostError) as error:
+            raise WorkerLostError("a collector worker or its Ray node was lost") from error
+        except ray.exceptions.RayTaskError as error:
+            raise error.cause from None
+
+    def _stop(self, at_once: bool) -> None:
+        collector, self._collector = self._collector, None
+        if collector is None or not _ray().is_initialized():
+            return
+        if not at_once:
+            closing = [worker.shutdown.remote() for worker in collector.remote_collectors]
+            with suppress(_ray().exceptions.RayError):
+                _ray().get(closing, timeout=_CLOSING_SECONDS)
+        collector.shutdown()
+
+
+class _RayWorker(Worker):
+    """Collects when it is updated, and hands the batch over when `RayCollector` asks.
+
+    `RayCollector` waits for every worker before it looks for a failure, which would leave a death
+    unseen for as long as the slowest rollout.
+    """
+
+    def __init__(self, make_jobs: list[Any], **options: Any) -> None:
+        super().__init__(*make_jobs, **options)
+        torch.set_num_threads(1)
+        self._upcoming = self.iterator()
+
+    def collect(self, update: Update) -> None:
+        self.update_policy_weights_(policy_weights=update)
+        self._batch = next(self._upcoming).consolidate()
+
+    def next(self) -> TensorDictBase:
+        return self._batch
+
+
+def _ray() -> Any:
+    import ray
+
+    return ray
+
+
+def _connect(address: str | None, workers: int) -> None:
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    local = {"address": "local", "num_cpus": workers, "include_dashboard": False}
+    on_termination = signal.getsignal(signal.SIGTERM)
+    try:
+        _ray().init(**({"address": address} if address else local), logging_level=logging.ERROR)
+    except (ConnectionError, ValueError) as error:
+        raise ConnectionError(f"can't reach Ray at {address or 'this machine'}: {error}") from None
+    finally:
+        # Ray's own handler exits at once, which would cost the learner its chance to save.
+        if on_termination is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, on_termination)
