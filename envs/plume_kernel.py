@@ -84,25 +84,36 @@ def _move(
 def sense(state: np.ndarray, bank: Bank[np.ndarray]) -> None:
     birth, lot, wander, born, oldest, _, drift, birth_drift, first_puff = bank
     last_cell = first_puff.shape[1] - 1
+    runs, places = np.empty((len(state), 2), np.uint64), np.empty((len(state), 2), np.float32)
+    # Nearly every read of `wander` misses the cache. This loop has no branch, so its misses
+    # overlap, and the next loop finds the puffs loaded.
     for i in range(len(state)):
         history, frame = np.uint64(state[i, m.HISTORY]), np.uint64(state[i, m.FRAME])
         first, end = oldest[history, frame], born[frame]
         # The fly is inside a puff whose drift at birth is within one radius of this point.
-        x = drift[history, frame, 0] - state[i, m.X]
-        y = drift[history, frame, 1] - state[i, m.Y] * state[i, m.MIRROR]
-        now, keep = f32(STEP_SECONDS) * state[i, m.FRAME], state[i, m.KEEP]
-        growth = f32(PUFF_GROWTH) * state[i, m.DIFFUSION]
-
+        places[i, 0] = x = drift[history, frame, 0] - state[i, m.X]
+        places[i, 1] = y = drift[history, frame, 1] - state[i, m.Y] * state[i, m.MIRROR]
         cell = _clip(int(x * f32(1 / CELL)), 0, last_cell)
         level = _clip(first_puff[history, cell], first, end - 1)
+        age = STEP_SECONDS * state[i, m.FRAME] - birth[level]
         # Older puffs are wider, by up to 4% of their distance in the slowest wind.
-        reach = int((PUFF_RADIUS + growth * (now - birth[level])) * (1.05 / CELL) + 1.2)
+        reach = int((PUFF_RADIUS + PUFF_GROWTH * state[i, m.DIFFUSION] * age) * (1.05 / CELL) + 1.2)
         low = first_puff[history, max(cell - reach, 0)]
-        high = min(first_puff[history, min(cell + reach + 1, last_cell)], end)
-        low = max(low - (low - high) % _LANES, first)
+        high = _clip(first_puff[history, min(cell + reach + 1, last_cell)], first, end)
+        runs[i, 0], runs[i, 1] = max(low - (low - high) % _LANES, first), high
+        dx = x - birth_drift[history, 0, level]
+        dy = y - birth_drift[history, 1, level] + wander[frame, level]
+        state[i, m.STRAY] = dx * dx + dy * dy
 
+    for i in range(len(state)):
+        history, frame = np.uint64(state[i, m.HISTORY]), np.uint64(state[i, m.FRAME])
+        x, y, keep = places[i, 0], places[i, 1], state[i, m.KEEP]
+        now, growth = (
+            f32(STEP_SECONDS) * state[i, m.FRAME],
+            f32(PUFF_GROWTH) * state[i, m.DIFFUSION],
+        )
         odour = f32(0.0)
-        for puff in range(np.uint64(low), np.uint64(max(low, high))):
+        for puff in range(runs[i, 0], runs[i, 1]):
             radius = f32(PUFF_RADIUS) + growth * (now - birth[puff])
             dx = x - birth_drift[history, 0, puff]
             dy = y - birth_drift[history, 1, puff] + wander[frame, puff]
@@ -112,16 +123,16 @@ def sense(state: np.ndarray, bank: Bank[np.ndarray]) -> None:
         state[i, m.ODOUR] = min(odour, f32(1.0)) if odour > m.THRESHOLD else f32(0.0)
 
         # Nearly always, the puff level with the fly already shows that it has not strayed.
-        nearest, puff = f32(np.inf), level
-        for sampled in range(m.STRAY_SAMPLE + 1):
-            dx = x - birth_drift[history, 0, puff]
-            dy = y - birth_drift[history, 1, puff] + wander[frame, puff]
-            nearest = min(nearest, dx * dx + dy * dy)
-            if nearest <= m.STRAY_LIMIT**2:
-                nearest = f32(0.0)
-                break
-            puff = first + sampled * (end - first) // m.STRAY_SAMPLE
-        state[i, m.STRAY] = math.sqrt(nearest)
+        nearest = state[i, m.STRAY]
+        if nearest > m.STRAY_LIMIT**2:
+            first, end = oldest[history, frame], born[frame]
+            for sampled in range(m.STRAY_SAMPLE):
+                puff = first + sampled * (end - first) // m.STRAY_SAMPLE
+                dx = x - birth_drift[history, 0, puff]
+                if dx * dx < nearest:
+                    dy = y - birth_drift[history, 1, puff] + wander[frame, puff]
+                    nearest = min(nearest, dx * dx + dy * dy)
+        state[i, m.STRAY] = math.sqrt(nearest) if nearest > m.STRAY_LIMIT**2 else 0.0
 
 
 @kernel_part
