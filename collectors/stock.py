@@ -8,10 +8,11 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.collectors import Collector
-from torchrl.envs import EnvBase, InitTracker, TransformedEnv
+from torchrl.data import Composite, Unbounded
+from torchrl.envs import Compose, EnvBase, InitTracker, TensorDictPrimer, TransformedEnv
 from torchrl.modules.utils import get_primers_from_module
 
-from .base import RawPolicy, Rollouts, saves_state
+from .base import Rollouts, saves_state
 
 
 def prepared(env: EnvBase, policy: Any) -> EnvBase:
@@ -21,12 +22,22 @@ def prepared(env: EnvBase, policy: Any) -> EnvBase:
     known = {*env.full_observation_spec.keys(True, True), *env.full_state_spec.keys(True, True)}
     primer: Any = get_primers_from_module(policy, warn=False)
     primers = [] if primer is None else list(getattr(primer, "transforms", [primer]))
+    if specs := _state_specs(env, policy):
+        primers.append(TensorDictPrimer(Composite(specs, shape=env.batch_size)))
     missing = [p.clone() for p in primers if not set(p.primers.keys(True, True)) <= known]
     if "is_init" not in known:
         missing.insert(0, InitTracker())
-    for transform in missing:
-        env = TransformedEnv(env, transform)
-    return env
+    return TransformedEnv(env, Compose(*missing), auto_unwrap=False) if missing else env
+
+
+def _state_specs(env: EnvBase, policy: Any) -> dict[str, Unbounded]:
+    """The recurrent state, at its present size, of the actors from `make_actor` in `policy`."""
+    return {
+        key: Unbounded(env.batch_size + zeros.shape[1:], env.device, zeros.dtype)
+        for module in getattr(policy, "modules", tuple)()
+        if hasattr(type(module), "stepper")
+        for key, zeros in module.initial_state(1).items()
+    }
 
 
 def version_options(collector_class: type) -> dict[str, Any]:
@@ -56,18 +67,13 @@ class StockRollouts(Rollouts):
         )
 
     def collect(self) -> TensorDictBase:
-        if isinstance(self._policy, RawPolicy):
-            # Units removed behind the trainer's back leave no way to tell which state stays.
-            for key, zeros in self._policy.initial_state(1).items():
-                if key in self._carried and self._carried[key].shape[-1] != zeros.shape[-1]:
-                    self._carried.exclude(key, ("next", key), inplace=True)
+        self._follow_state_sizes()
         # An iterator that has been interrupted yields nothing more, so each batch has its own.
         batch = next(iter(self._collector))
         return batch.to(next(self._policy.parameters()).device)
 
     def keep_units(self, kept: Mapping[str, Tensor]) -> None:
         for key, units in kept.items():
-            self._carried.pop(("next", key), None)
             if key in self._carried:
                 state = self._carried.pop(key)
                 self._carried[key] = state.index_select(-1, units.to(state.device))
@@ -91,6 +97,18 @@ class StockRollouts(Rollouts):
                 for key, value in state["entries"].items():
                     self._carried.pop(key, None)
                     self._carried[key] = value.to(self._env.device, copy=True)
+
+    def _follow_state_sizes(self) -> None:
+        env = self._collector.env
+        for key, spec in _state_specs(env, self._policy).items():
+            if self._carried[key].shape != spec.shape:
+                # Units removed behind the trainer's back leave no way to tell which state stays.
+                self._carried[key] = spec.zero()
+            if env.observation_spec[key].shape != spec.shape:
+                for primer in env.modules():
+                    if isinstance(primer, TensorDictPrimer) and key in primer.primers:
+                        primer.primers[key] = spec
+                env.empty_cache()
 
     @property
     def _carried(self) -> Any:

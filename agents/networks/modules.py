@@ -9,6 +9,7 @@ from tensordict.nn import TensorDictModule, TensorDictModuleBase
 from torch import Tensor
 from torchrl.modules import ProbabilisticActor, recurrent_mode
 
+from . import relay
 from .families import Family
 from .linearization import Linearization
 from .network import Network
@@ -25,7 +26,7 @@ class Actor(ProbabilisticActor):
     """A TorchRL actor round a `Network`. `make_actor` builds one.
 
     It reads `observation`, and writes `action`, `action_log_prob` and the distribution's
-    parameters. Recurrent state that is missing counts as zero, so an env needs no primer.
+    parameters. Recurrent state starts at zero and is relayed, so an env needs no primer.
     """
 
     def __init__(self, network: Network, family: Family) -> None:
@@ -83,11 +84,16 @@ class _DistributionParameters(TensorDictModuleBase):
         super().__init__()
         self.network, self.family = network, family
         reads, writes = _state_keys(network, "")
-        self.in_keys, self.out_keys = ["observation", *reads], [*family.keys, *writes]
+        self.in_keys = ["observation", *reads]
+        self.out_keys = [*family.keys, *writes, *relay.relay_keys(network.state_shapes)]
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        keys = self.network.state_shapes
+        relays = not recurrent_mode() and relay.receive(tensordict, keys)
         for key, value in self.family.parameters(_run(self.network, tensordict, "")).items():
             tensordict.set(key, value)
+        if relays:
+            relay.send(tensordict, keys)
         return tensordict
 
 
