@@ -46,7 +46,7 @@ TINY = Connectome(
     COUNTS,
     annotations={"type": TYPES, "transmitter": np.where(SIGNS > 0, "ACH", "GABA")},
 )
-P, K, OUT = (np.flatnonzero(TYPES == name) for name in "PKO")
+P, K, OUT = (np.flatnonzero(np.equal(TYPES, name)) for name in "PKO")
 
 
 @pytest.fixture(scope="module")
