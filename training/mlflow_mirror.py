@@ -140,9 +140,7 @@ class Mirror:
 def legal_name(name: object) -> str:
     """One name that MLflow refuses would lose a whole batch."""
     parts = re.sub(r"[^\w.\- /]", "_", str(name))[:_LONGEST_NAME].split("/")
-    return "/".join(re.sub(r"^\.+|^$", "_", part) for part in parts)[: _LONGEST_NAME + 1].rstrip(
-        "/"
-    )
+    return "/".join(re.sub(r"^\.", "_", part) for part in parts if part) or "_"
 
 
 def _experiment_id(client: MlflowClient, name: str, artifacts: str | None) -> str:
@@ -188,7 +186,9 @@ def _tags(record: Mapping[str, Any], folder: Path) -> dict[str, str]:
     tags |= {"mlflow.source.type": "LOCAL", "mlflow.user": record["user"], "ending": "not yet"}
     if git := record["git"]:
         tags |= {"mlflow.source.git.commit": git["commit"], "git.dirty": str(git["dirty"])}
-    return tags | dict(_flattened({"version": record["versions"]} | record["tags"]))
+    return (
+        tags | dict(_flattened(record["versions"], "version.")) | dict(_flattened(record["tags"]))
+    )
 
 
 def _requirements() -> list[str]:

@@ -5,7 +5,7 @@ import math
 import time
 import weakref
 from collections.abc import Generator, Iterator, Mapping
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self, cast
 
@@ -93,9 +93,9 @@ class Run:
         """
         if self._is_used or not self._release.alive:
             raise ValueError("a Run iterates once: to go on, make another with resume=True")
-        loop = cast(Generator[Stats, None, None], self._trainer.iterate(total_frames))
+        self._loop = cast(Generator[Stats, None, None], self._trainer.iterate(total_frames))
         self._is_used = True
-        return self._iterate(loop)
+        return self._iterate()
 
     def __enter__(self) -> Self:
         """A loop can't tell an exception in its body from a `break`, but a `with` block can."""
@@ -108,17 +108,16 @@ class Run:
             self._end("stopped", error)
         self._release()
 
-    def _iterate(self, loop: Generator[Stats, None, None]) -> Iterator[Stats]:
+    def _iterate(self) -> Iterator[Stats]:
         try:
-            with closing(loop):
-                self._begin()
-                for stats in loop:
-                    self._write_row(stats)
-                    yield stats
-                    if self._signals.received or not self._is_open:
-                        break
-                    if time.monotonic() - self._saved_at >= self._checkpoint_seconds:
-                        self._save()
+            self._begin()
+            for stats in self._loop:
+                self._write_row(stats)
+                yield stats
+                if self._signals.received or not self._is_open:
+                    break
+                if time.monotonic() - self._saved_at >= self._checkpoint_seconds:
+                    self._save()
         except GeneratorExit:
             if not self._in_with:
                 self._end("stopped", None)
@@ -156,28 +155,39 @@ class Run:
         self._recent_episodes, self._recent_returns, self._saved_at = 0, 0.0, time.monotonic()
 
     def _end(self, status: str, error: BaseException | None) -> None:
-        """Save, score and close. A fault in here is raised only if there was none before."""
+        """Save, score and close. `error` is what ended the loop, and the caller raises it."""
         if not self._is_open:
             self._release()
             return
-        self._is_open, first_error, evaluation = False, error, None
+        self._is_open, fault, evaluation = False, None, None
+        # Ctrl-C also reaches a collector's workers, whose death is then no failure.
+        if self._signals.received or isinstance(error, KeyboardInterrupt | SystemExit):
+            status, error = "killed", None
         try:
+            self._loop.close()
             if self._trainer.can_save:
                 self._save()
-            if error is None and not self._signals.received and self._eval_episodes != 0:
+            if error is None and status != "killed" and self._eval_episodes != 0:
                 evaluation = self._trainer.evaluate(episodes=self._eval_episodes)
             self._draw(evaluation)
-        except BaseException as late:
-            error = error or late
-        try:
-            self._summarise(status, error, evaluation)
-        except OSError as late:
-            error = error or late
+        except Exception as caught:
+            fault = caught
+        except BaseException:  # a second signal
+            status = "killed"
+            raise
         finally:
-            self._release()
-        self._signals.deliver()
-        if error is not first_error:
-            raise cast(BaseException, error)
+            try:
+                self._summarise(status, error or fault, evaluation)
+            except OSError as caught:
+                fault = fault or caught
+            finally:
+                self._release()
+        if fault is None:
+            self._signals.deliver()
+        elif error is None:
+            raise fault
+        elif str(fault) != str(error):
+            _log.warning("The run was not saved in full: %s", fault)
 
     def _draw(self, evaluation: Evaluation | None) -> None:
         figures = {
@@ -194,12 +204,9 @@ class Run:
         self, status: str, error: BaseException | None, evaluation: Evaluation | None
     ) -> None:
         trainer, count = self._trainer, count_weights(self._trainer.agent.actor)
-        is_signalled = self._signals.received is not None and evaluation is None
-        if is_signalled or isinstance(error, KeyboardInterrupt | SystemExit):
-            status, error = "killed", None
         self.summary = {
             "status": status if error is None else "failed",
-            "error": None if error is None else describe_error(error),
+            "error": None if error is None else _describe(error),
             "frames": trainer.frames,
             "seconds": trainer.seconds,
             "frames_per_second": trainer.frames / (trainer.seconds or math.inf),
@@ -213,10 +220,8 @@ class Run:
         files.write_json(self.path / files.SUMMARY, self.summary)
         if self._tracker is not None and (problem := self._tracker.close()):
             _log.warning("%s. To send the rest later, resume the run", problem)
-        with suppress(ValueError):
-            self.summary |= files.mlflow_entries(files.read_json(self.path / files.MLFLOW_LINK))
-        files.write_json(self.path / files.SUMMARY, self.summary)
+        self.summary = files.link_summary(self.path)
 
 
-def describe_error(error: BaseException) -> str:
+def _describe(error: BaseException) -> str:
     return "; ".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", [])])

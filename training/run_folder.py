@@ -96,7 +96,8 @@ def write_atomically(path: Path, data: bytes) -> None:
 def remove_partial_files(folder: Path) -> None:
     """A process that is killed while it writes leaves one behind."""
     for partial in folder.glob(f".*{_PARTIAL}"):
-        partial.unlink()
+        if MLFLOW_LINK not in partial.name:  # a killed run's sender may still be writing it
+            partial.unlink()
 
 
 def write_json(path: Path, data: Mapping[str, Any]) -> None:
@@ -133,6 +134,15 @@ def read_record(run_dir: StrPath) -> dict[str, Any]:
 def mlflow_entries(link: Mapping[str, Any]) -> dict[str, str | None]:
     """What a summary says about MLflow, given the contents of mlflow.json."""
     return {"mlflow_run_id": link.get("run_id"), "mlflow_model_uri": link.get("model_uri")}
+
+
+def link_summary(folder: Path) -> dict[str, Any]:
+    """Bring the summary's MLflow entries up to date, and return it."""
+    summary, entries = read_json(folder / SUMMARY), mlflow_entries(read_json(folder / MLFLOW_LINK))
+    if summary and summary | entries != summary:
+        summary |= entries
+        write_json(folder / SUMMARY, summary)
+    return summary
 
 
 def config_text(config: Mapping[str, Any]) -> str:

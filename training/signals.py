@@ -12,6 +12,7 @@ class HeldSignals:
     def __init__(self) -> None:
         self.received: signal.Signals | None = None
         self._previous: dict[int, Any] = {}
+        self._has_acted = False
 
     def hold(self) -> None:
         if threading.current_thread() is threading.main_thread():
@@ -27,7 +28,7 @@ class HeldSignals:
 
     def deliver(self) -> None:
         """Let a noted signal act: by default, as KeyboardInterrupt or as SystemExit(143)."""
-        if self.received is not None:
+        if self.received is not None and not self._has_acted:
             self._act(self.received, None)
 
     def _note(self, number: int, frame: FrameType | None) -> None:
@@ -37,7 +38,7 @@ class HeldSignals:
             self._act(number, frame)
 
     def _act(self, number: int, frame: FrameType | None) -> None:
-        handler = self._previous[number]
+        handler, self._has_acted = self._previous[number], True
         if not callable(handler):
             raise SystemExit(128 + number)
         handler(number, frame)

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import IO, cast
 from urllib.error import HTTPError
 
-from .run_folder import MLFLOW_LINK, Claim, StrPath, read_json, read_record
+from .run_folder import MLFLOW_LINK, Claim, StrPath, link_summary, read_json, read_record
 
 _SQLITE = "sqlite:///"
 _PROBE_SECONDS, _CONNECT_SECONDS, _ENDING_SECONDS = 4, 60, 180
@@ -74,7 +74,9 @@ class Tracker:
         self._listener.start()
         self._say(json.dumps({"uri": uri, "folder": str(folder), "experiment": experiment}))
         # A new local store takes seconds to build, and training need not wait for that.
-        if sqlite_file(uri) is None and not (self._answered.wait(_CONNECT_SECONDS) and self._is_ok):
+        if sqlite_file(uri) is None and (
+            not self._answered.wait(_CONNECT_SECONDS) or self._problem
+        ):
             problem = self._problem if self._answered.is_set() else "it does not answer"
             self._process.kill()
             self.close()
@@ -87,9 +89,11 @@ class Tracker:
 
     def close(self) -> str | None:
         """Wait for the rest to be sent. Returns what went wrong, if anything is still unsent."""
+        commands = cast(IO[bytes], self._process.stdin)
+        if commands.closed:
+            return None
         self._say("end")
-        with suppress(OSError):
-            cast(IO[bytes], self._process.stdin).close()
+        commands.close()
         if not self._is_started:
             return None  # it leaves by itself, and a kill could leave a new store half built
         try:
@@ -99,23 +103,21 @@ class Tracker:
         self._listener.join()
         if self._process.wait() == 0:
             return None
-        return f"{self._name} has not got all of this run: {self._problem or 'it took too long'}"
-
-    @property
-    def _is_ok(self) -> bool:
-        return self._problem is None
+        return f"{self._name} has not got all of this run: {self._problem or 'it was stopped'}"
 
     def _say(self, line: str) -> None:
         with suppress(OSError, ValueError):  # a sender that has died must not stop training
             os.write(cast(IO[bytes], self._process.stdin).fileno(), line.encode() + b"\n")
 
     def _listen(self) -> None:
+        has_warned = False
         with cast(IO[bytes], self._process.stdout) as lines:
             for line in lines:
-                was_ok = self._is_ok or not self._answered.is_set()
                 self._problem = json.loads(line)
                 self._answered.set()
-                if was_ok and self._problem and self._is_started:
+                has_warned &= self._problem is not None
+                if self._problem and self._is_started and not has_warned:
+                    has_warned = True
                     _log.warning(
                         "%s can't be used: %s. Metrics stay in the run's folder until it can",
                         self._name,
@@ -137,6 +139,7 @@ def send_run(run_dir: StrPath, *, tracking: bool | str = True) -> str:
         tracker.start()
         if problem := tracker.close():
             raise ConnectionError(problem)
+        link_summary(folder)
     finally:
         claim.release()
     return read_json(folder / MLFLOW_LINK)["run_id"]
