@@ -1,0 +1,74 @@
+"""Run with `pytest -m cuda`. These need neither MLflow nor Hydra."""
+
+import copy
+import warnings
+from contextlib import contextmanager
+
+import pytest
+import torch
+from torch import distributions as D
+from torch import nn
+
+from sparsefly.agents import PPO, TRPO, Fisher, GradualPruning, make_actor, make_critic
+from sparsefly.collectors import make_collector
+from sparsefly.envs import make_env
+from sparsefly.training import Trainer
+
+pytestmark = pytest.mark.cuda
+
+
+def gaussian(core, x):
+    mean, log_std = core(x)[0].chunk(2, -1)
+    return D.Normal(mean, log_std.exp(), validate_args=False)
+
+
+@contextmanager
+def syncs():
+    with warnings.catch_warnings(record=True) as caught:
+        torch.cuda.set_sync_debug_mode("warn")
+        warnings.simplefilter("ignore")
+        warnings.filterwarnings("always", "called a synchronizing")
+        try:
+            yield caught
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_the_product_works_where_double_backward_fails_under_cudnn(kind):
+    core, x = kind(3, 8).double(), torch.randn(5, 4, 3, dtype=torch.float64)
+    on_gpu, x_gpu = copy.deepcopy(core).cuda(), x.cuda()
+    entropy = gaussian(on_gpu, x_gpu).entropy().square().mean()
+    slopes = torch.autograd.grad(entropy, list(on_gpu.parameters()), create_graph=True)
+    with pytest.raises(RuntimeError, match="(?i)cudnn"):
+        sum(slope.sum() for slope in slopes).backward()
+
+    vector = torch.randn(sum(p.numel() for p in core.parameters()), dtype=torch.float64)
+    product = Fisher(on_gpu, lambda: gaussian(on_gpu, x_gpu)) @ vector.cuda()
+    assert product.is_cuda
+    torch.testing.assert_close(product.cpu(), Fisher(core, lambda: gaussian(core, x)) @ vector)
+
+
+def test_trpo_waits_only_for_its_trials_and_agrees_with_the_cpu():
+    env = make_env("plume_memory", num_envs=64, seed=0, device="cuda")
+    pair = make_actor(env, memory="lstm", sparsity=0.5), make_critic(env, memory="lstm")
+    agent, twin = TRPO(*pair), TRPO(*(copy.deepcopy(module).cpu() for module in pair))
+    collector = make_collector(env, agent.actor, frames_per_batch=64 * 32)
+    with syncs() as caught:
+        batch = collector.collect()
+        assert not caught
+        metrics = agent.update(batch)
+    assert len(caught) <= metrics["backtracks"] + 2
+    on_cpu = twin.update(batch.cpu())
+    assert metrics["actual_improvement"] == pytest.approx(on_cpu["actual_improvement"], rel=0.02)
+
+
+@pytest.mark.parametrize("algorithm", [PPO, TRPO])
+def test_a_sparse_actor_learns_to_hover_on_the_gpu(algorithm):
+    env = make_env("hover", num_envs=256, seed=0, device="cuda")
+    agent = algorithm(make_actor(env), make_critic(env))
+    trainer = Trainer(agent, env, schedules=[GradualPruning(0.5)])
+    untrained = trainer.evaluate().mean_return
+    *_, last = trainer.iterate(500_000)
+    assert last.actor_sparsity == pytest.approx(0.5, abs=1e-3)
+    assert trainer.evaluate().mean_return > 1.5 * abs(untrained)
