@@ -72,7 +72,7 @@ def plot_masks(actor: nn.Module) -> "Figure | None":
     for place, (path, mask) in enumerate(masks, 1):
         axes, (outputs, inputs) = figure.add_subplot(rows, columns, place), mask.shape
         # A large mask is drawn as the share of active weights in each block.
-        size = [min(outputs, _PIXELS), min(inputs, _PIXELS)]
+        size = (min(outputs, _PIXELS), min(inputs, _PIXELS))
         image = torch.nn.functional.adaptive_avg_pool2d(mask[None].float(), size)[0].numpy()
         extent = (-0.5, inputs - 0.5, outputs - 0.5, -0.5)
         axes.imshow(image, "Blues", aspect="auto", interpolation="nearest", vmin=0, extent=extent)

@@ -156,7 +156,7 @@ def test_eight_first_runs_share_a_new_store_and_every_ending_is_true(tmp_path, m
     monkeypatch.chdir(tmp_path / "elsewhere")
     (killed,) = (run.info.run_id for run in runs() if run.info.status == "KILLED")
     options = {"tracking": True, "resume": True, "config": {"n": 5}}
-    resumed = train(local_run(small_trainer(), tmp_path / "KILLED", **options), 5)
+    resumed = train(local_run(small_trainer(), tmp_path / "KILLED", **options), 3)
     logged = client.get_run(resumed.summary["mlflow_run_id"])
     assert (logged.info.run_id, logged.info.status, len(runs())) == (killed, "FINISHED", 10)
     assert (logged.data.params["n"], logged.data.tags["resumed.n"]) == ("3", "5")
