@@ -37,8 +37,9 @@ class GymEnv(BatchedEnv):
         device: torch.device | str = "cpu",
         **settings: Any,
     ) -> None:
+        count = max(num_envs, 1) if isinstance(num_envs, int) else 1  # the base class refuses those
         try:
-            copies, registration = make_copies(id, num_envs, settings)
+            copies, registration = make_copies(id, count, settings)
         except (gym.error.Error, ImportError, TypeError) as error:
             raise ValueError(f"Gymnasium can't make {id!r}: {error}") from None
         actions = _action_spec(copies.action_space)
