@@ -6,8 +6,8 @@ import sys
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from importlib.metadata import version
-from pathlib import Path
 
+from .config_files import user_path
 from .failures import INTERRUPTED, report
 from .presets import GROUPS, default_presets, presets
 
@@ -76,7 +76,7 @@ def _train(parser: argparse.ArgumentParser) -> None:
     add, parser.epilog = parser.add_argument, _choices()
     add("overrides", nargs="*", metavar="key=value", help="a preset, a setting or config=FILE")
     add("-m", "--multirun", action="store_true", help="run each combination of key=a,b values")
-    add("-c", "--cfg", nargs="?", const="job", metavar="job", help="print the config, and stop")
+    add("-c", "--cfg", action="store_true", help="print the config, and stop")
     add("-cn", "--config-name", metavar="NAME", help="Hydra's spelling of config=DIR/NAME")
     add("-cd", "--config-dir", "--config-path", metavar="DIR", help="where to find NAME")
 
@@ -84,11 +84,11 @@ def _train(parser: argparse.ArgumentParser) -> None:
 def _evaluate(parser: argparse.ArgumentParser) -> None:
     """Score a run's policy, with confidence intervals."""
     add = parser.add_argument
-    add("run_dir", type=Path, help="the folder of a run")
+    add("run_dir", type=user_path, help="the folder of a run")
     add("overrides", nargs="*", metavar="key=value", help="env.* settings to change, or device")
     add("--episodes", type=int, metavar="N", help="by default the task's own number")
     add("--seed", type=int, default=0, metavar="N", help="chooses the episodes (default 0)")
-    add("--gif", type=Path, metavar="FILE", help="also film an episode")
+    add("--gif", type=user_path, metavar="FILE", help="also film an episode")
     add(
         "--lesion",
         action="append",
@@ -103,17 +103,17 @@ def _evaluate(parser: argparse.ArgumentParser) -> None:
 def _export(parser: argparse.ArgumentParser) -> None:
     """Write a run's policy as files that run without sparsefly."""
     add = parser.add_argument
-    add("run_dir", type=Path, help="the folder of a run")
+    add("run_dir", type=user_path, help="the folder of a run")
     add("--format", choices=("torch", "onnx"), help="by default both")
-    add("--output", type=Path, metavar="DIR", help="by default RUN_DIR/export")
+    add("--output", type=user_path, metavar="DIR", help="by default RUN_DIR/export")
 
 
 def _compare(parser: argparse.ArgumentParser) -> None:
     """Compare runs, grouped by config, over their seeds."""
     add = parser.add_argument
-    add("folders", type=Path, nargs="+", metavar="DIR", help="runs, or folders that hold runs")
+    add("folders", type=user_path, nargs="+", metavar="DIR", help="runs, or folders that hold runs")
     add("--metric", default="eval_return", help="a number in summary.json (default eval_return)")
-    add("--plot", type=Path, metavar="FILE", help="also draw the scores and learning curves")
+    add("--plot", type=user_path, metavar="FILE", help="also draw the scores and learning curves")
     add("--json", action="store_true", help="print JSON in place of the table")
 
 

@@ -51,7 +51,7 @@ def main(options: Namespace) -> int:
     if options.plot is not None:
         followed = "success" if metric == "eval_success" else "episode_return"
         curves = {name: [_curve(run, followed) for run in runs] for name, runs in groups.items()}
-        path = options.plot.expanduser()
+        path = options.plot
         path.parent.mkdir(parents=True, exist_ok=True)
         plot_comparison(scores, estimates, metric, curves, followed).savefig(path)
         if not options.json:
@@ -91,7 +91,7 @@ def group_by_config(results: Sequence[Result]) -> dict[str, list[Result]]:
 
 
 def _finished(folders: Sequence[Path]) -> Iterator[Result]:
-    found = {run.resolve(): run for folder in folders for run in _runs_in(folder.expanduser())}
+    found = {run.resolve(): run for folder in folders for run in _runs_in(folder)}
     for folder in found.values():
         try:
             config, summary = flatten(read_config(folder)), read_json(folder / SUMMARY)

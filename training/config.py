@@ -3,15 +3,14 @@
 import re
 from collections.abc import Iterator, Sequence
 from difflib import get_close_matches
-from pathlib import Path
 from typing import Any
 
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from ..agents.checks import check_count
+from ..agents.checks import check_count, check_number
 from ..agents.masks.allocation import check_sparsity
-from .config_files import INCIDENTAL, OPEN_SECTIONS, Flat, flatten, is_incidental, nest
+from .config_files import INCIDENTAL, OPEN_SECTIONS, Flat, flatten, is_incidental, nest, user_path
 from .overrides import requested
 from .presets import GROUPS, compose_presets, default_presets, presets, tuned_settings
 from .run_folder import MLFLOW_LINK, StrPath, read_config
@@ -21,6 +20,7 @@ from .values import Typed, convert
 Config = dict[str, Any]
 
 _ABBREVIATIONS = {"lr": "learning_rate"}
+_MOST_THREADS = 1024
 
 
 def resolve(overrides: Sequence[str]) -> Config:
@@ -39,10 +39,12 @@ def resolve(overrides: Sequence[str]) -> Config:
 
 
 def saved_config(run_dir: StrPath, asked: Flat) -> Config:
-    """The config of a run, with some of its settings replaced."""
-    saved = _saved(run_dir)
-    if "env.name" in asked and _preset("env", asked) != saved["env.name"]:
-        saved = {key: value for key, value in saved.items() if not key.startswith("env.")}
+    """The config of a run with some settings replaced, or the defaults if the task is another."""
+    task = flatten(read_config(run_dir)).get("env.name")
+    if "env.name" in asked and _preset("env", asked) != task:
+        saved = {key: default_presets()[group] for group, key in GROUPS.items()}
+    else:
+        saved = _saved(run_dir)
     flat = _complete(saved, asked)
     _check_together(flat, {})
     return nest(flat)
@@ -115,7 +117,8 @@ def _unknown(key: str, variants: dict[str, str], settings: Settings) -> str:
         close = moved or get_close_matches(f"{section}.{name}".lstrip("."), settings, 1, 0.7)
         message += f". Did you mean {' or '.join(close)}?" if close else ""
     section = key.partition(".")[0]
-    beside = [known for known in settings if known.startswith(f"{section}.")]
+    opened = [f"{each}.*" for each in OPEN_SECTIONS if _open_kind(f"{each}.", variants)]
+    beside = [known for known in (*settings, *opened) if known.startswith(f"{section}.")]
     tops = dict.fromkeys(re.sub(r"\..*", ".*", known) for known in settings)
     return f"{message}\nValid keys: {', '.join(beside or tops)}"
 
@@ -129,13 +132,17 @@ def _variants_with(key: str, variants: dict[str, str]) -> Iterator[str]:
 
 
 def _check_together(flat: Flat, asked: Flat) -> None:
-    for key in ("total_frames", "frames_per_batch", "env.num_envs", "threads"):
-        if flat[key] is not None:
-            check_count(key, flat[key])
+    for key in ("total_frames", "frames_per_batch", "env.num_envs"):
+        check_count(key, flat[key])
+    if flat["threads"] is not None:
+        check_number("threads", flat["threads"], 1, _MOST_THREADS)
     if not 0 <= flat["seed"] < 2**63:
         raise ValueError(f"seed must be from 0 to 2**63 - 1, not {flat['seed']}")
+    if not re.fullmatch(r"auto|(cpu|cuda)(:\d+)?", flat["device"]):
+        raise ValueError(f"unknown device {flat['device']!r}: choose auto, cpu, cuda or cuda:N")
     if flat["run_dir"] == "":
         raise ValueError("run_dir must name a folder")
+    user_path(flat["run_dir"] or "")
     if flat["env.name"] == "gym" and not flat["env.id"]:
         raise ValueError("env=gym needs a task, such as env.id=CartPole-v1")
     if taken := flat.keys() & {
@@ -160,17 +167,17 @@ def _saved(run_dir: StrPath) -> Flat:
     if not saved.keys() >= set(GROUPS.values()):
         raise ValueError(
             f"the run in {run_dir} was made from Python, and its config doesn't say how to build "
-            "it. Use Run(resume=True) or load_policy there"
+            "it. Resume it with Run(resume=True); to evaluate it, name the task with env="
         )
     return _complete(saved, {})
 
 
 def _resumed(folder: str, asked: Flat) -> Flat:
-    saved, path = _saved(folder), Path(folder).expanduser()
+    saved, path = _saved(folder), user_path(folder)
     if (path / MLFLOW_LINK).exists():
         saved["tracking.uri"] = None  # the run has noted its store, with an absolute path
     flat = _complete(saved, asked)
-    if flat["run_dir"] and Path(flat["run_dir"]).expanduser().resolve() != path.resolve():
+    if flat["run_dir"] and user_path(flat["run_dir"]).resolve() != path.resolve():
         raise ValueError("a run resumes in its own folder: leave out run_dir, or copy the folder")
     for key in asked:
         is_free = key in ("total_frames", "run_dir", "resume") or is_incidental(key)

@@ -83,6 +83,13 @@ def read_yaml(path: Path) -> Flat:
     raise ValueError(f"can't read {path}: {cause}")
 
 
+def user_path(text: str) -> Path:
+    try:
+        return Path(text).expanduser()
+    except RuntimeError:
+        raise ValueError(f"{text} starts with an unknown user's home: write ./{text}") from None
+
+
 def is_incidental(key: str) -> bool:
     return any(fnmatchcase(key, pattern) for pattern in INCIDENTAL)
 

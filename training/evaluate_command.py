@@ -17,6 +17,7 @@ from .evaluation import Evaluation, evaluate
 from .experiment import build_env
 from .film import film_flight, film_gym
 from .intervals import Estimate, bootstrap, mean, proportion
+from .memory import check_needs, evaluation_bytes
 from .overrides import requested
 from .policy_file import load_policy
 from .tables import format_table
@@ -32,6 +33,7 @@ def main(options: Namespace) -> int:
     with closing(build_env(config, num_envs=1)) as env:
         policy = load_policy(options.run_dir, device=env.device or "cpu")
         _check_fit(policy, env)
+        check_needs(evaluation_bytes(options.episodes or 0, env), env)
         results = {
             name: [evaluate(p, env, episodes=options.episodes, seed=options.seed) for p in policies]
             for name, policies in _conditions(policy, options.lesion, options.seed).items()
@@ -115,7 +117,7 @@ def _as_json(scores: dict[str, dict[str, Any]]) -> str:
 def _film(
     policy: Any, env: BatchedEnv, config: Config, result: Evaluation, options: Namespace
 ) -> None:
-    path = options.gif.expanduser()
+    path = options.gif
     if isinstance(env, FlyEnv):
         median = np.argsort(result.returns, kind="stable")[len(result.returns) // 2]
         film_flight(env.task.for_evaluation(), result.flights[median], path)

@@ -40,8 +40,8 @@ def main(options: Namespace) -> int:
     formats = [options.format] if options.format else list(_FORMATS)
     if "onnx" in formats and not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
         raise ImportError("ONNX needs the export extra: install it, or add --format torch")
-    actor = load_policy(options.run_dir.expanduser())
-    folder = (options.output or options.run_dir / "export").expanduser()
+    actor = load_policy(options.run_dir)
+    folder = options.output or options.run_dir / "export"
     folder.mkdir(parents=True, exist_ok=True)
     program = _trace(actor)
     for name in formats:
@@ -87,7 +87,7 @@ def _names(actor: Actor) -> tuple[list[str], list[str]]:
 def _trace(actor: Actor) -> torch.export.ExportedProgram:
     # With a batch of one, the tracer would take the size for a constant.
     example = (torch.zeros(2, *actor.network.observation_shape), *actor.initial_state(2).values())
-    shapes = torch.export.ShapesCollection()
+    shapes: Any = torch.export.ShapesCollection()
     batch = torch.export.Dim("batch")
     for tensor in example:
         shapes[tensor] = {0: batch}

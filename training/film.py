@@ -1,5 +1,6 @@
 """Films one episode as a GIF."""
 
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -29,10 +30,10 @@ def film_flight(task: Task, flight: Flight, path: Path) -> None:
 def film_gym(actor: Any, id: str, settings: dict[str, Any], seed: int, path: Path) -> None:
     """The start of an episode, as the task itself draws it."""
     try:
-        with gym.make(id, **{**settings, "render_mode": "rgb_array"}) as env:
+        with closing(gym.make(id, **{**settings, "render_mode": "rgb_array"})) as env:
             frames, seconds = _gym_frames(actor, env, seed), 1 / env.metadata.get("render_fps", 25)
     except (gym.error.Error, NotImplementedError, TypeError) as error:
-        raise ValueError(f"Gymnasium can't draw {id}: {error or 'it has no render'}") from None
+        raise ValueError(f"Gymnasium can't draw {id}: {str(error) or 'no render'}") from None
     _write_gif(frames, seconds, path)
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import stats
 
-_RESAMPLES = 2000
+_BATCHES, _RESAMPLES_A_BATCH = 40, 50
 
 
 class Estimate(NamedTuple):
@@ -34,7 +34,8 @@ def mean(samples: np.ndarray) -> Any:
 def bootstrap_bounds(samples: np.ndarray, statistic: Callable[[np.ndarray], Any]) -> np.ndarray:
     """The percentile interval of a statistic along the first axis, as [low or high, ...]."""
     generator, count = np.random.default_rng(0), len(samples)
-    draws = [statistic(samples[generator.integers(count, size=count)]) for _ in range(_RESAMPLES)]
+    picks = (generator.integers(count, size=(count, _RESAMPLES_A_BATCH)) for _ in range(_BATCHES))
+    draws = np.concatenate([statistic(samples[pick]) for pick in picks])
     return np.quantile(draws, [0.025, 0.975], axis=0)
 
 

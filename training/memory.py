@@ -19,7 +19,12 @@ _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.lim
 
 def check_memory(config: dict[str, Any], example: BatchedEnv) -> None:
     """`example` is the config's env, with any number of copies."""
-    needs, device = estimate_bytes(config, example), torch.device(example.device or "cpu")
+    check_needs(estimate_bytes(config, example), example)
+
+
+def check_needs(needs: dict[str, int], example: BatchedEnv) -> None:
+    """`needs` gives the bytes for each purpose."""
+    device = torch.device(example.device or "cpu")
     if (total := sum(needs.values())) > (limit := memory_of(device)):
         largest = max(needs, key=needs.__getitem__)
         raise ValueError(
@@ -43,7 +48,14 @@ def estimate_bytes(config: dict[str, Any], example: BatchedEnv) -> dict[str, int
         "activations: lower frames_per_batch or the hidden widths": _FLOAT * frames * widest,
         "weights: lower actor.hidden or critic.hidden": _FLOAT * weights * _COPIES_OF_WEIGHTS,
         "queued gradients: lower agent.delay": _FLOAT * weights * agent["delay"],
+        **evaluation_bytes(config["eval_episodes"] or 0, example),
     }
+
+
+def evaluation_bytes(episodes: int, example: BatchedEnv) -> dict[str, int]:
+    """All episodes of an evaluation run at once."""
+    each = 2 * math.prod(observation_shape(example)) + _SCALARS_A_FRAME
+    return {"the evaluation: ask for fewer episodes": _FLOAT * episodes * each}
 
 
 def memory_of(device: torch.device) -> int:
@@ -55,7 +67,7 @@ def memory_of(device: torch.device) -> int:
 
 
 def _weights(shape: tuple[int, ...], network: dict[str, Any]) -> int:
-    channels, hidden = network["channels"], network["hidden"]
+    channels, hidden = ([max(n, 0) for n in network[key]] for key in ("channels", "hidden"))
     total = sum(a * b for a, b in pairwise(channels))
     total += sum(a * b for a, b in pairwise([*(channels[-1:] or [math.prod(shape)]), *hidden]))
     if network["memory"] and hidden:

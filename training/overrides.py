@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from .config_files import OPEN_SECTIONS, Flat, flatten, read_yaml
+from .config_files import OPEN_SECTIONS, Flat, flatten, read_yaml, user_path
 from .presets import GROUPS
 from .values import Typed
 
@@ -23,7 +23,7 @@ def requested(overrides: Sequence[str]) -> Flat:
     typed: Flat = {}
     for key, text in map(split_override, overrides):
         if key == "config":
-            written |= _read_config(Path(Typed(text).unquoted()).expanduser(), ())
+            written |= _read_config(user_path(Typed(text).unquoted()), ())
         elif key in GROUPS.values() or key in GROUPS:
             typed[GROUPS.get(key, key)] = Typed(text).unquoted()
         elif text.startswith("{") and _is_section(key, value := Typed(text).parsed()):

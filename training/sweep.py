@@ -8,12 +8,12 @@ from typing import Any
 
 from hydra import initialize_config_module
 from hydra.core.global_hydra import GlobalHydra
-from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString, ValueType
 from hydra.errors import HydraException
 from omegaconf.errors import OmegaConfBaseException
 
 from .overrides import split_override
+from .values import parse_value
 
 _MOST_JOBS = 10_000
 # Hydra is to leave the working directory, the logging and the runs' folders as they are.
@@ -54,7 +54,7 @@ def _run_job(jobs: Sequence[Callable[[], int]], config: Any) -> int:
 
 def _values(key: str, text: str, most: int) -> list[str]:
     try:
-        override = OverridesParser.create().parse_override(f"key={text}")
+        override = parse_value(text)
     except HydraException:  # its grammar has no accents
         return [text] if text.startswith(("[", "{", "'", '"')) else text.split(",")
     if not override.is_sweep_override():

@@ -11,6 +11,7 @@ from itertools import count
 from pathlib import Path
 
 from .config import Config, resolve
+from .config_files import user_path
 from .experiment import build_trainer
 from .failures import FAILED, report
 from .progress import show_progress
@@ -26,6 +27,8 @@ _RUNS = Path("runs")
 def main(options: Namespace) -> int:
     launcher = [each for each in options.overrides if re.match(r"\+*hydra[./]", each)]
     overrides = [each for each in options.overrides if each not in launcher]
+    if options.cfg and "job" in overrides:  # Hydra's own flag is written --cfg job
+        overrides.remove("job")
     if options.config_name is not None:
         overrides.insert(0, f"config={Path(options.config_dir or '', options.config_name)}")
     elif options.config_dir is not None:
@@ -120,7 +123,7 @@ def _sweep(configs: dict[str, Config], launcher: list[str], traceback: bool) -> 
     is_shared = len(set(named)) == 1 and not any(config["resume"] for config in configs.values())
     if not is_shared and (twice := [name for name, n in Counter(named).items() if n > 1]):
         raise ValueError(f"several jobs would write to {twice[0]}: give the sweep one run_dir")
-    folder = Path(named[0]).expanduser() if is_shared and named[0] else _new_folder("sweep")
+    folder = user_path(named[0]) if is_shared and named[0] else _new_folder("sweep")
     if folder.exists() and any(folder.iterdir()):
         raise FileExistsError(f"{folder} holds other files: choose a new or empty run_dir")
     jobs = []

@@ -6,17 +6,22 @@ import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
-from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 
-from .config_files import parse_yaml
+from .config_files import parse_yaml, user_path
 
 _NAMES = {bool: "true or false", int: "a whole number", float: "a finite number", str: "text"}
 _NONE = ("none", "None")
+_PARSER = OverridesParser.create()
+
+
+def parse_value(text: str) -> Override:
+    return _PARSER.parse_override(f"key={text}")
 
 
 @dataclass(frozen=True)
@@ -28,7 +33,7 @@ class Typed:
     def parsed(self) -> Any:
         """The value by Hydra's grammar. What that can't read, such as accents, stays text."""
         try:
-            override = OverridesParser.create().parse_override(f"key={self.text}")
+            override = parse_value(self.text)
             return self.text if override.is_sweep_override() else override.value()
         except HydraException:
             pass
@@ -71,7 +76,7 @@ def describe(kind: Any) -> str:
         if _is_literal(option):
             words += map(str, get_args(option))
         elif _is_list(option):
-            words.append(f"a list in which each is {describe(get_args(option)[0])}")
+            words.append(f"a list (each {describe(get_args(option)[0])})")
         elif option is NoneType:
             words.append("null")
         elif option is Any:
@@ -97,7 +102,7 @@ def _converted(value: Any, kind: Any) -> Any:
             continue
         # Absolute, so that a run resumes from any working directory.
         is_path = isinstance(result, str) and any(get_origin(o) is os.PathLike for o in options)
-        return os.path.abspath(Path(result).expanduser()) if is_path else result
+        return os.path.abspath(user_path(result)) if is_path else result
     raise _Mismatch
 
 
