@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn.functional import mse_loss
 from torch.optim import SGD, Adam, Optimizer
 
-from sparsefly.agents.delay import DelayedOptimizer, LateFeedback, StepLearner
+from sparsefly.agents import DelayedOptimizer, LateFeedback, StepLearner
 
 DELAY = 4
 TIMED_BATCH, LONG_RUN_BATCH = 64, 4  # a small batch keeps the long run short

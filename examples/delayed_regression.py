@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import mse_loss
 
-from sparsefly.agents.delay import DelayedOptimizer, LateFeedback
+from sparsefly.agents import DelayedOptimizer, LateFeedback
 
 DELAY, STEPS, BATCH = 5, 600, 32
 

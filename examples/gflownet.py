@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from sparsefly.agents.delay import StepLearner
+from sparsefly.agents import StepLearner
 
 SIZE, STOP = 6, 2  # a walk starts at (0, 0), and goes down, goes right or stops
 MOVES = torch.tensor([[1, 0], [0, 1], [0, 0]])

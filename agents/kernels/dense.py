@@ -19,13 +19,13 @@ from .simd import LANES, load_first, load_splat, multiply_add, splat, store_firs
 
 TILE_ROWS = 6  # six vectors of sums and one of weights fill the registers of AVX2
 BLOCK_ROWS = 8 * TILE_ROWS  # rows handled together, so that they stay in the first-level cache
-_LARGEST_LAYER = 1 << 17  # weights; above this, packing pays and torch's product takes over
+LARGEST_LAYER = 1 << 17  # weights; above this, packing pays and torch's product takes over
 _NOTHING = np.zeros((0, 0), f32)
 
 
 def affine(inputs: Tensor, matrix: Tensor, start: Tensor | None = None) -> Tensor:
     """`start + inputs @ matrix`, where `start` is a row or has the result's shape."""
-    if not (compiled_for(inputs) and matrix.numel() <= _LARGEST_LAYER):
+    if not (compiled_for(inputs) and matrix.numel() <= LARGEST_LAYER):
         return inputs @ matrix if start is None else torch.addmm(start, inputs, matrix)
     a, b = inputs.contiguous().numpy(), matrix.contiguous().numpy()
     first = _NOTHING if start is None else start.contiguous().numpy().reshape(-1, b.shape[1])
@@ -34,14 +34,9 @@ def affine(inputs: Tensor, matrix: Tensor, start: Tensor | None = None) -> Tenso
     return torch.from_numpy(out)
 
 
-def transposed(weight: Tensor) -> Tensor:
-    """`weight.T`, laid out as `affine` reads it fastest."""
-    return weight.T.contiguous() if weight.numel() <= _LARGEST_LAYER else weight.T
-
-
 def affine_gradients(d_outputs: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor]:
     """The gradients of a linear layer's weight, `d_outputs.T @ inputs`, and of its bias."""
-    if not (compiled_for(inputs) and d_outputs.shape[1] * inputs.shape[1] <= _LARGEST_LAYER):
+    if not (compiled_for(inputs) and d_outputs.shape[1] * inputs.shape[1] <= LARGEST_LAYER):
         return d_outputs.T @ inputs, d_outputs.sum(0)
     d, x = d_outputs.contiguous().numpy(), inputs.contiguous().numpy()
     weight, bias = np.zeros((d.shape[1], x.shape[1]), f32), np.zeros(d.shape[1], f32)
@@ -52,10 +47,7 @@ def affine_gradients(d_outputs: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor]
 def tanh(inputs: Tensor) -> Tensor:
     if not compiled_for(inputs):
         return inputs.tanh()
-    if not inputs.is_contiguous():
-        # Sparse layers hand over transposed views, and want them back.
-        return tanh(inputs.mT).mT if inputs.mT.is_contiguous() else inputs.tanh()
-    values = inputs.numpy()
+    values = inputs.contiguous().numpy()
     out = np.empty(values.shape, f32)
     _tanh(12 * out.size, values.reshape(-1), out.reshape(-1))
     return torch.from_numpy(out)
@@ -144,6 +136,18 @@ def _tile(start: Any, a: Any, b: Any, out: Any, row: int, column: int, width: in
     store_first(out, r5 * down + column, width, s5)
 
 
+@inlined
+def add_column_sums(matrix: Any, sums: Any) -> None:
+    """Both must be contiguous along their last axis."""
+    for column in range(0, len(sums), LANES):
+        width, one = min(len(sums) - column, LANES), splat(f32(1))
+        total = load_first(sums, column, width)
+        for row in range(len(matrix)):
+            values = load_first(matrix, row * (matrix.strides[0] // 4) + column, width)
+            total = multiply_add(values, one, total)
+        store_first(sums, column, width, total)
+
+
 @Threaded
 def _affine(parts: int, start: Any, a: Any, b: Any, out: Any) -> None:
     for part in prange(parts):
@@ -165,13 +169,9 @@ def _affine_gradients(parts: int, d_outputs: Any, inputs: Any, weight: Any, bias
 def _sum_over_rows(
     d_outputs: Any, inputs: Any, weight: Any, bias: Any, first: int, stop: int
 ) -> None:
-    sums = bias[first:stop]
     for row in range(0, len(inputs), 2 * BLOCK_ROWS):
         end = min(row + 2 * BLOCK_ROWS, len(inputs))
-        for sample in range(row, end):
-            values = d_outputs[sample, first:stop]
-            for unit in range(len(sums)):
-                sums[unit] += values[unit]
+        add_column_sums(d_outputs[row:end, first:stop], bias[first:stop])
         for unit in range(first, stop, 4 * TILE_ROWS):
             top = min(unit + 4 * TILE_ROWS, stop)
             block = weight[unit:top]

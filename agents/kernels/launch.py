@@ -38,6 +38,11 @@ def inlined(function: Callable[..., Any]) -> Any:
     return numba.njit(_nrt=False, forceinline=True, **_OPTIONS)(function)
 
 
+def pasted(function: Callable[..., Any]) -> Any:
+    """For a helper that returns a view, which a separate function can't without reference counts."""
+    return numba.njit(inline="always", **_OPTIONS)(function)
+
+
 class Threaded:
     """Wraps `function(parts, ...)`, whose body is one loop `for part in prange(parts)`.
 

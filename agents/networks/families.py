@@ -13,6 +13,11 @@ from torch.nn import functional as F
 from torchrl.modules import IndependentNormal
 
 
+def _exp(columns: Tensor) -> Tensor:
+    # On a slice of a few columns, torch's exp is many times slower than a copy.
+    return columns.contiguous().exp()
+
+
 class Family(ABC):
     name: ClassVar[str]
     keys: ClassVar[tuple[str, ...]]
@@ -43,7 +48,7 @@ class Gaussian(Family):
 
     def parameters(self, outputs: Tensor) -> dict[str, Tensor]:
         mean, log_std = outputs.chunk(2, -1)
-        return {"loc": mean, "scale": log_std.exp()}
+        return {"loc": mean, "scale": _exp(log_std)}
 
     def distribution(self, outputs: Tensor) -> D.Distribution:
         normal = D.Normal(*self.parameters(outputs).values(), validate_args=False)
@@ -53,7 +58,7 @@ class Gaussian(Family):
         mean, log_std = outputs.chunk(2, -1)
         if deterministic:
             return mean
-        return torch.addcmul(mean, mean.new_empty(mean.shape).normal_(), log_std.exp())
+        return torch.addcmul(mean, mean.new_empty(mean.shape).normal_(), _exp(log_std))
 
     def metric(self, outputs: Tensor, tangent: Tensor) -> Tensor:
         d_mean, d_log_std = tangent.chunk(2, -1)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .network import Network
 from .recurrent import State
-from .stages import ByParameter, RecurrentStage, stage_for
+from .stages import ByParameter, RecurrentStage, stages_for
 
 
 class Linearization:
@@ -19,10 +19,10 @@ class Linearization:
 
     def __init__(self, network: Network, differentiable: bool = True) -> None:
         self._network = network
-        self._dtype = next(network.parameters()).dtype
+        self._dtype = network.like.dtype
         with torch.no_grad():
             self._normalize = None if network.normalizer is None else network.normalizer.frozen()
-            self.stages = [stage_for(layer, differentiable) for layer in network.layers]
+            self.stages = stages_for(network.layers, differentiable)
         self.state: State = {}
 
     @torch.no_grad()

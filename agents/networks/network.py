@@ -1,6 +1,7 @@
 """The body of every built-in actor and critic: a normaliser, then a chain of layers."""
 
 from collections.abc import Iterable, Sequence
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
@@ -33,16 +34,26 @@ class Network(nn.Module):
                 return layer.state_shapes
         return {}
 
+    @property
+    def like(self) -> Tensor:
+        """A parameter, for its device and type."""
+        own = (p for layer in self.layers for p in layer._parameters.values() if p is not None)
+        first = next(own, None)  # much quicker than walking the whole tree
+        if first is not None:
+            return first
+        # A worker of torchrl 0.12 may hold its copies of the parameters as plain attributes.
+        loose = (t for m in self.modules() for t in vars(m).values() if isinstance(t, Tensor))
+        return next(chain(self.parameters(), loose))
+
     def initial_state(self, envs: int) -> State:
-        like = next(self.parameters())
-        return {key: like.new_zeros(envs, *shape) for key, shape in self.state_shapes.items()}
+        return {key: self.like.new_zeros(envs, *shape) for key, shape in self.state_shapes.items()}
 
     def forward(
         self, observation: Tensor, state: State | None = None, keep: Tensor | None = None
     ) -> tuple[Tensor, State]:
         """The outputs and the last state. `keep` [time, env] is 0.0 where an episode starts."""
         steps, envs = observation.shape[:2]
-        x = observation.flatten(0, 1).to(next(self.parameters()).dtype)
+        x = observation.flatten(0, 1).to(self.like.dtype)
         if self.normalizer is not None:
             x = self.normalizer(x)
         following: State = {}

@@ -5,20 +5,25 @@ own goes through autograd, in reverse mode for `pull` and in forward mode for `p
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
-from ..kernels import dense, lstm
+from ..kernels import chain, dense, lstm
+from ..kernels.launch import compiled_for
 from ..masks.layers import MaskedLinear, mask_of, masked_weight
 from .network import AppendLogStd
 from .recurrent import CELL_KEY, HIDDEN_KEY, Recurrent, ResettableLSTM, State
 
 ByParameter = dict[Tensor, Tensor]
 Tangents = Mapping[Tensor, Tensor]
+
+_LARGEST_CHAINED = 128 * 128  # weights; a larger layer does better in torch, or run sparse
+_CHAINED_ACTIVATIONS: dict[Any, int] = {nn.Tanh: chain.TANH, nn.ReLU: chain.RELU}
 
 
 class Stage(ABC):
@@ -43,13 +48,38 @@ class RecurrentStage(Stage):
     last_state: State
 
 
-def stage_for(layer: nn.Module, differentiable: bool) -> Stage:
-    # The exact type matters: a subclass or a hook may compute something else.
-    special = _STAGES.get(type(layer))
-    if special is not None and not (layer._forward_hooks or layer._forward_pre_hooks):
-        return special(layer)
-    generic = _AnyRecurrentLayer if isinstance(layer, Recurrent) else _AnyLayer
-    return generic(layer, differentiable)
+def stages_for(layers: Iterable[nn.Module], differentiable: bool) -> list[Stage]:
+    stages: list[Stage] = []
+    chained: list[chain.Layer] = []
+    for layer in layers:
+        # The exact type matters: a subclass or a hook may compute something else.
+        kind = None if layer._forward_hooks or layer._forward_pre_hooks else type(layer)
+        if kind in (nn.Linear, MaskedLinear) and (link := _link(layer)):
+            chained.append(link)
+        elif kind in _CHAINED_ACTIVATIONS and chained and chained[-1].activation == chain.LINEAR:
+            chained[-1] = chained[-1]._replace(activation=_CHAINED_ACTIVATIONS[kind])
+        else:
+            if chained:
+                stages.append(_Chain(chained))
+                chained = []
+            generic = _AnyRecurrentLayer if isinstance(layer, Recurrent) else _AnyLayer
+            stages.append(
+                _STAGES[kind](layer) if kind in _STAGES else generic(layer, differentiable)
+            )
+    return [*stages, _Chain(chained)] if chained else stages
+
+
+def _link(layer: Any) -> chain.Layer | None:
+    weight, bias = layer.weight, layer.bias
+    if not compiled_for(weight) or weight.numel() > _LARGEST_CHAINED:
+        return None
+    if (
+        bias is None
+        or mask_of(layer, "bias") is not None
+        or getattr(layer, "execution", None) == "sparse"
+    ):
+        return None
+    return chain.Layer(weight, mask_of(layer), bias, chain.LINEAR)
 
 
 def _through_mask(layer: nn.Module, name: str, values: Tensor) -> Tensor:
@@ -67,10 +97,6 @@ class _Linear(Stage):
     def _weight(self) -> Tensor:
         return masked_weight(self._layer).detach()
 
-    @cached_property
-    def _transposed(self) -> Tensor:
-        return dense.transposed(self._weight)
-
     def run(self, inputs: Tensor) -> Tensor:
         self._inputs = inputs
         if len(inputs) != self._rows and isinstance(self._layer, MaskedLinear):
@@ -78,34 +104,47 @@ class _Linear(Stage):
             if self._pattern is not None:
                 self._values = self._pattern.gather(self._layer.weight.detach())
         if self._pattern is None:
-            return dense.affine(inputs, self._transposed, self._bias)
-        outputs = self._pattern.forward(self._values, inputs)
-        return outputs if self._bias is None else outputs.add_(self._bias)
+            return F.linear(inputs, self._weight, self._bias)
+        return self._pattern.forward(self._values, inputs, self._bias)
 
     def push(self, d_inputs: Tensor | None, tangents: Tangents) -> Tensor:
         layer, pattern = self._layer, self._pattern
         d_bias = None if self._bias is None else _through_mask(layer, "bias", tangents[layer.bias])
         if pattern is None:
             d_weight = _through_mask(layer, "weight", tangents[layer.weight])
-            moved = dense.affine(self._inputs, d_weight.T, d_bias)
-            return moved if d_inputs is None else dense.affine(d_inputs, self._transposed, moved)
-        moved = pattern.forward(pattern.gather(tangents[layer.weight]), self._inputs)
-        if d_inputs is not None:
-            moved += pattern.forward(self._values, d_inputs)
-        return moved if d_bias is None else moved.add_(d_bias)
+            moved = F.linear(self._inputs, d_weight, d_bias)
+            return moved if d_inputs is None else moved.addmm_(d_inputs, self._weight.T)
+        moved = pattern.forward(pattern.gather(tangents[layer.weight]), self._inputs, d_bias)
+        return moved if d_inputs is None else moved.add_(pattern.forward(self._values, d_inputs))
 
     def pull(self, d_outputs: Tensor, gradients: ByParameter, to_inputs: bool) -> Tensor | None:
         layer, pattern = self._layer, self._pattern
-        if pattern is None:
-            d_weight, d_bias = dense.affine_gradients(d_outputs, self._inputs)
-            gradients[layer.weight] = _through_mask(layer, "weight", d_weight)
-            d_inputs = dense.affine(d_outputs, self._weight) if to_inputs else None
-        else:
-            d_values, d_bias = pattern.backward_values(d_outputs, self._inputs), d_outputs.sum(0)
-            gradients[layer.weight] = pattern.scatter(d_values)
-            d_inputs = pattern.backward_input(self._values, d_outputs) if to_inputs else None
         if self._bias is not None:
-            gradients[layer.bias] = _through_mask(layer, "bias", d_bias)
+            gradients[layer.bias] = _through_mask(layer, "bias", d_outputs.sum(0))
+        if pattern is None:
+            gradients[layer.weight] = _through_mask(layer, "weight", d_outputs.T @ self._inputs)
+            return d_outputs @ self._weight if to_inputs else None
+        gradients[layer.weight] = pattern.scatter(pattern.backward_values(d_outputs, self._inputs))
+        return pattern.backward_input(self._values, d_outputs) if to_inputs else None
+
+
+class _Chain(Stage):
+    """Small linear layers in a row, each with its activation, compiled."""
+
+    def __init__(self, layers: list[chain.Layer]) -> None:
+        self._parameters = [(layer.weight, layer.bias) for layer in layers]
+        self._chain = chain.FixedChain(layers)
+
+    def run(self, inputs: Tensor) -> Tensor:
+        return self._chain.run(inputs)
+
+    def push(self, d_inputs: Tensor | None, tangents: Tangents) -> Tensor:
+        return self._chain.push(d_inputs, [(tangents[w], tangents[b]) for w, b in self._parameters])
+
+    def pull(self, d_outputs: Tensor, gradients: ByParameter, to_inputs: bool) -> Tensor | None:
+        d_inputs, found = self._chain.pull(d_outputs, to_inputs)
+        for parameters, pair in zip(self._parameters, found, strict=True):
+            gradients.update(zip(parameters, pair, strict=True))
         return d_inputs
 
 
@@ -135,16 +174,20 @@ class _AppendLogStd(Stage):
         self._log_std = layer.log_std
 
     def run(self, inputs: Tensor) -> Tensor:
-        return torch.cat([inputs, self._log_std.expand_as(inputs)], -1)
+        return _beside(inputs, self._log_std)
 
     def push(self, d_inputs: Tensor | None, tangents: Tangents) -> Tensor:
         assert d_inputs is not None, "the means come from a layer with parameters"
-        return torch.cat([d_inputs, tangents[self._log_std].expand_as(d_inputs)], -1)
+        return _beside(d_inputs, tangents[self._log_std])
 
     def pull(self, d_outputs: Tensor, gradients: ByParameter, to_inputs: bool) -> Tensor:
         d_means, d_log_std = d_outputs.chunk(2, -1)
         gradients[self._log_std] = d_log_std.sum(0)
         return d_means
+
+
+def _beside(matrix: Tensor, row: Tensor) -> Tensor:
+    return torch.cat([matrix, row.expand_as(matrix)], -1)
 
 
 class LSTMStage(RecurrentStage):
@@ -240,7 +283,7 @@ class _AnyRecurrentLayer(_AnyLayer, RecurrentStage):
         return outputs.flatten(0, 1)
 
 
-_STAGES: dict[type[nn.Module], Any] = {
+_STAGES: dict[Any, Any] = {
     nn.Linear: _Linear,
     MaskedLinear: _Linear,
     nn.Tanh: _Activation,

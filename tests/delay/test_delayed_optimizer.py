@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch import nn, optim
 from torch.nn.utils import parameters_to_vector
 
-from sparsefly.agents.delay import DelayedOptimizer
+from sparsefly.agents import DelayedOptimizer
 from sparsefly.agents.masks.apply import apply_masks
 from sparsefly.agents.surgery import remove_units
 

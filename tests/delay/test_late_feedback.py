@@ -10,7 +10,7 @@ from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 from torch import nn
 
-from sparsefly.agents.delay import LateFeedback
+from sparsefly.agents import LateFeedback
 from sparsefly.agents.masks.apply import apply_masks
 from sparsefly.agents.surgery import remove_units
 

@@ -10,7 +10,7 @@ from tensordict import TensorDict
 from torch import nn, optim
 from torch.nn.utils import parameters_to_vector
 
-from sparsefly.agents.delay import DelayedOptimizer, LateFeedback, StepLearner
+from sparsefly.agents import DelayedOptimizer, LateFeedback, StepLearner
 from sparsefly.agents.surgery import remove_units
 
 ROWS = 3
