@@ -40,7 +40,7 @@ class Rollouts(ABC):
         """Cut the live recurrent state down to the units that stay, given by state key."""
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the episodes stand. Empty if that can't be saved, and then they restart on loading."""
+        """Where the episodes stand. Empty if that can't be saved: they then restart on loading."""
         return {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:  # noqa: B027

@@ -81,7 +81,14 @@ class RayRollouts(WorkerRollouts):
         ray, workers = _ray(), self._collector.remote_collectors
         try:
             stored = ray.put(update)
-            ray.get([worker.collect.remote(stored) for worker in workers])
+            busy = {worker.collect.remote(stored): worker for worker in workers}
+            while busy:  # a failure must be seen while others still work
+                finished, _ = ray.wait(list(busy), timeout=1.0)
+                for task in finished:
+                    ray.get(task)
+                    del busy[task]
+                if not finished:
+                    ray.get([w.__ray_ready__.remote() for w in workers if w not in busy.values()])
             return next(self._batches)
         except (ray.exceptions.RayActorError, ray.exceptions.ObjectLostError) as error:
             raise WorkerLostError("a collector worker or its Ray node was lost") from error

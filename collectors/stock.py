@@ -20,7 +20,8 @@ def prepared(env: EnvBase, policy: Any) -> EnvBase:
     if "is_init" not in getattr(policy, "in_keys", ()):
         return env
     known = {*env.full_observation_spec.keys(True, True), *env.full_state_spec.keys(True, True)}
-    primer: Any = get_primers_from_module(policy, warn=False)
+    needs_one = any(hasattr(module, "make_tensordict_primer") for module in policy.modules())
+    primer: Any = get_primers_from_module(policy) if needs_one else None  # it warns of finding none
     primers = [] if primer is None else list(getattr(primer, "transforms", [primer]))
     if specs := _state_specs(env, policy):
         primers.append(TensorDictPrimer(Composite(specs, shape=env.batch_size)))
@@ -34,7 +35,7 @@ def _state_specs(env: EnvBase, policy: Any) -> dict[str, Unbounded]:
     """The recurrent state, at its present size, of the actors from `make_actor` in `policy`."""
     return {
         key: Unbounded(env.batch_size + zeros.shape[1:], env.device, zeros.dtype)
-        for module in getattr(policy, "modules", tuple)()
+        for module in policy.modules()
         if hasattr(type(module), "stepper")
         for key, zeros in module.initial_state(1).items()
     }

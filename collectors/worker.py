@@ -98,7 +98,7 @@ class Worker(BaseCollector):
         policy = unpack(self._update.policy, device)
         rollouts = local_rollouts(self._env, policy, job.steps)
         while True:
-            batch = rollouts.collect().cpu()
+            batch = rollouts.collect().cpu().contiguous()
             ids = batch["collector", "traj_ids"]
             batch["collector", "traj_ids"] = ids * job.workers + job.rank
             yield batch
