@@ -1,4 +1,6 @@
 import copy
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
@@ -234,3 +236,8 @@ def test_a_failed_or_interrupted_search_restores_the_model():
     with pytest.raises(KeyboardInterrupt):
         TrustRegion().step(model, model, interrupted)
     assert torch.equal(flat(model), before)
+
+
+def test_the_example_learns_to_remember_its_cue():
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples/lstm_natural_gradient.py"))
+    assert example["main"]()[-1] > -0.3  # ignoring the cue earns -1 at best

@@ -1,0 +1,99 @@
+"""One workload as sparsefly, Stable-Baselines3 and a stock TorchRL loop each train it.
+
+Each function builds everything and returns a function that runs one iteration. All three have the
+same networks, batch, number of gradient steps and hyperparameters.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from tensordict.nn import AddStateIndependentNormalScale, TensorDictModule
+from torch import nn
+from torchrl.collectors import Collector
+from torchrl.modules import MLP, IndependentNormal, ProbabilisticActor, ValueOperator
+from torchrl.objectives import ClipPPOLoss
+from torchrl.objectives.value import GAE
+
+from sparsefly.agents import PPO, TRPO, make_actor, make_critic
+from sparsefly.envs import make_env
+from sparsefly.training import Trainer
+
+Iteration = Callable[[], object]
+_RATE = 3e-4
+
+
+class Workload(NamedTuple):
+    env: str
+    envs: int
+    steps: int
+    minibatch: int
+    epochs: int
+    algorithm: str = "ppo"  # or "trpo", or "lstm_ppo"
+    width: int = 64
+    sparsity: float = 0.0
+
+
+def sparsefly(load: Workload) -> Iteration:
+    env = make_env(load.env, num_envs=load.envs, seed=0)
+    memory = "lstm" if load.algorithm == "lstm_ppo" else None
+    hidden = (load.width,) * (3 if memory else 2)
+    options: Any = {"hidden": hidden, "memory": memory, "sparsity": load.sparsity}
+    pair = make_actor(env, **options), make_critic(env, **options)
+    if load.algorithm == "trpo":
+        agent = TRPO(*pair, cg_steps=15, critic_epochs=load.epochs, minibatch_size=load.minibatch)
+    else:
+        agent = PPO(*pair, epochs=load.epochs, minibatch_size=load.minibatch, learning_rate=_RATE)
+    return Trainer(agent, env, frames_per_batch=load.envs * load.steps).iterate(1e12).__next__
+
+
+def stable_baselines(load: Workload) -> Iteration:
+    import sb3_contrib
+    import stable_baselines3
+    from stable_baselines3.common.env_util import make_vec_env
+
+    env = make_vec_env(load.env, load.envs, seed=0)
+    shared: Any = {"n_steps": load.steps, "batch_size": load.minibatch, "device": "cpu"}
+    if load.algorithm == "trpo":
+        model = sb3_contrib.TRPO("MlpPolicy", env, n_critic_updates=load.epochs, **shared)
+    elif load.algorithm == "lstm_ppo":
+        shared |= {"n_epochs": load.epochs, "policy_kwargs": {"lstm_hidden_size": load.width}}
+        model = sb3_contrib.RecurrentPPO("MlpLstmPolicy", env, **shared)
+    else:
+        model = stable_baselines3.PPO("MlpPolicy", env, n_epochs=load.epochs, **shared)
+    return lambda: model.learn(load.envs * load.steps, reset_num_timesteps=False)
+
+
+def stock_torchrl(load: Workload) -> Iteration:
+    """`Collector`, `GAE` and `ClipPPOLoss` on our env, for feed-forward PPO."""
+    env = make_env(load.env, num_envs=load.envs, seed=0)
+    inputs, actions = env.observation_spec["observation"].shape[-1], env.action_spec
+
+    def body(outputs: int) -> nn.Module:
+        return MLP(inputs, outputs, num_cells=[load.width] * 2, activation_class=nn.Tanh)
+
+    if actions.dtype.is_floating_point:
+        size, keys, family = actions.shape[-1], ["loc", "scale"], IndependentNormal
+        network = nn.Sequential(body(size), AddStateIndependentNormalScale(size))
+    else:
+        network, keys, family = body(actions.n), ["logits"], torch.distributions.Categorical
+    module = TensorDictModule(network, ["observation"], keys)
+    actor = ProbabilisticActor(module, keys, distribution_class=family, return_log_prob=True)
+    critic = ValueOperator(body(1), ["observation"])
+    estimate = GAE(gamma=0.99, lmbda=0.95, value_network=critic, average_gae=True)
+    loss = ClipPPOLoss(actor, critic, entropy_bonus=False, critic_coeff=0.5, functional=False)
+    optimizer = torch.optim.Adam(loss.parameters(), _RATE, fused=True)
+    batches = iter(Collector(env, actor, frames_per_batch=load.envs * load.steps, total_frames=-1))
+
+    def iteration() -> None:
+        with torch.no_grad():
+            batch = estimate(next(batches)).reshape(-1)
+        for _ in range(load.epochs):
+            for rows in torch.randperm(len(batch)).split(load.minibatch):
+                terms = loss(batch[rows])
+                optimizer.zero_grad()
+                (terms["loss_objective"] + terms["loss_critic"]).backward()
+                nn.utils.clip_grad_norm_(loss.parameters(), 0.5)
+                optimizer.step()
+
+    return iteration

@@ -1,0 +1,50 @@
+"""Runs the default command for three seeds, and reports its wall time, memory and success.
+
+The clock covers the whole process: imports, training, evaluation, plots and MLflow. The first run
+starts with no compiled kernels, as on a new machine.
+"""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from learning import SEEDS
+
+TRAIN = Path(__file__).resolve().parents[1] / "train.py"
+
+
+def run(folder: Path, seed: int) -> dict[str, float]:
+    command = [sys.executable, str(TRAIN), "agent=sparse_ppo", f"seed={seed}", f"run_dir=run{seed}"]
+    variables = {**os.environ, "NUMBA_CACHE_DIR": str(folder / "kernels")}
+    started = time.perf_counter()
+    process = subprocess.Popen(command, cwd=folder, env=variables, stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    seconds = time.perf_counter() - started
+    if status:
+        raise SystemExit(f"the run failed: {' '.join(command)}")
+    summary = json.loads((folder / f"run{seed}" / "summary.json").read_text())
+    return {
+        "seconds": seconds,
+        "peak GB": usage.ru_maxrss * 1024 / 1e9,
+        "frames/s, whole process": summary["frames"] / seconds,
+        "frames/s, training": summary["frames_per_second"],
+        "sparsity": summary["actor_sparsity"],
+        "success": summary["eval_success"],
+    }
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        runs = [run(Path(folder), seed) for seed in SEEDS]
+    for name in runs[0]:
+        values = [each[name] for each in runs]
+        print(f"{name}: {statistics.median(values):.6g}", [float(f"{v:.4g}") for v in values])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,124 @@
+"""Times one Fisher-vector product of an LSTM actor against KL double backward.
+
+    python benchmarks/fisher.py [--device cuda]
+
+The baseline is `nn.LSTM` with the same weights, and its graph is kept between products. On CUDA it
+first shows the cuDNN error, then runs with cuDNN off. Neither MLflow nor Hydra is needed.
+"""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+from torch import distributions as D
+from torch.profiler import ProfilerActivity, profile
+
+from sparsefly.agents import Fisher, make_actor
+from sparsefly.agents.networks.modules import Actor
+from sparsefly.collectors import make_collector
+from sparsefly.envs import make_env
+
+Product = Callable[[Tensor], Tensor]
+
+
+class StockPolicy(nn.Module):
+    def __init__(self, actor: Actor, observation: Tensor) -> None:
+        super().__init__()
+        self.lstm, self.head, self.observation = nn.LSTM(3, 64), nn.Linear(64, 4), observation
+        self.to(observation.device)
+        nn.utils.vector_to_parameters(
+            nn.utils.parameters_to_vector(actor.parameters()).detach(), self.parameters()
+        )
+
+    def forward(self) -> D.Distribution:
+        mean, log_std = self.head(self.lstm(self.observation)[0]).chunk(2, -1)
+        return D.Independent(D.Normal(mean, log_std.exp(), validate_args=False), 1)
+
+
+def double_backward(model: StockPolicy) -> Product:
+    with torch.no_grad():
+        old = model()
+    parameters = list(model.parameters())
+    kl = D.kl_divergence(old, model()).mean()
+    slope = torch.cat([g.flatten() for g in torch.autograd.grad(kl, parameters, create_graph=True)])
+    return lambda v: torch.cat(
+        [g.flatten() for g in torch.autograd.grad(slope, parameters, v, retain_graph=True)]
+    )
+
+
+def workload(steps: int, envs: int, device: str) -> tuple[Actor, TensorDictBase, Tensor]:
+    torch.manual_seed(0)
+    env = make_env("plume_memory", num_envs=envs, seed=0, device=device)
+    actor = make_actor(env, hidden=(64,), memory="lstm", state_dependent_std=True, normalize=False)
+    batch = make_collector(env, actor, frames_per_batch=steps * envs).collect()
+    batch["next", "done"].zero_()  # nn.LSTM can't reset within a sequence
+    return actor, batch, torch.randn(sum(p.numel() for p in actor.parameters()), device=device)
+
+
+def milliseconds(products: list[Product], vector: Tensor, rounds: int) -> list[float]:
+    """Medians, with the products taking turns so that they share the machine's moods."""
+    times: list[list[float]] = [[] for _ in products]
+    for _ in range(rounds + 1):
+        for product, each in zip(products, times, strict=True):
+            started = time.perf_counter()
+            product(vector).sum().item()
+            each.append(1e3 * (time.perf_counter() - started))
+    return [statistics.median(each[1:]) for each in times]
+
+
+def compare(steps: int, envs: int, device: str) -> None:
+    actor, batch, vector = workload(steps, envs, device)
+    model = StockPolicy(actor, batch["observation"].transpose(0, 1).contiguous())
+    if device == "cuda":
+        try:
+            double_backward(model)(vector)
+        except RuntimeError as error:
+            print(f"with cuDNN: {str(error).splitlines()[0]}")
+    with torch.backends.cudnn.flags(enabled=False):
+        stock = double_backward(model)
+    products = [stock, Fisher.of_actor(actor, batch).__matmul__, Fisher(model, model).__matmul__]
+    wanted = stock(vector)
+    error = max(((product(vector) - wanted).norm() / wanted.norm()).item() for product in products)
+    slow, built_in, users = milliseconds(products, vector, 21)
+    print(
+        f"{device}, {steps} x {envs}: double backward {slow:.1f} ms; "
+        f"built-in actor {built_in:.1f} ms ({slow / built_in:.1f}x); "
+        f"user's nn.LSTM {users:.1f} ms ({slow / users:.1f}x); relative difference {error:.0e}"
+    )
+
+
+def peak_megabytes(run: Callable[[], object]) -> float:
+    """The most that torch's CPU allocator holds at once while `run` runs."""
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
+        run()
+    events = [e for e in recording.profiler.kineto_results.events() if e.name() == "[memory]"]
+    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    return torch.tensor(changes).cumsum(0).max().item() / 1e6
+
+
+def scaling(steps: int) -> None:
+    actor, batch, vector = workload(steps, 16, "cpu")
+    (taken,) = milliseconds([Fisher.of_actor(actor, batch).__matmul__], vector, 11)
+    memory = peak_megabytes(lambda: Fisher.of_actor(actor, batch) @ vector)
+    print(f"{steps} x 16: {taken:.1f} ms, {memory:.1f} MB")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    devices = dict.fromkeys([parser.parse_args().device, "cpu"])
+    torch.set_num_threads(1)
+    torch.set_flush_denormal(True)
+    for device in devices:
+        for steps, envs in ((64, 64), (128, 16)):
+            compare(steps, envs, device)
+    for steps in (128, 256, 640, 1280):
+        scaling(steps)
+
+
+if __name__ == "__main__":
+    main()

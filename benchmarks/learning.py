@@ -1,0 +1,112 @@
+"""Trains agents with their presets, and prints the final evaluation of each seed.
+
+    python benchmarks/learning.py memory sparsity
+
+Finished runs are kept in the output folder, so an interrupted study goes on where it stopped.
+Delete the folder after changing the code.
+"""
+
+import argparse
+import json
+import multiprocessing
+import statistics
+import time
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from pathlib import Path
+from typing import Any
+
+from studies import Case, studies
+from study_plots import PLOTS
+
+SEEDS = (10, 11, 12)  # tuning used seeds below 10
+
+Result = dict[str, Any]
+
+
+def train(case: Case, seed: int, alone: bool) -> Result:
+    started = time.perf_counter()
+    from sparsefly.envs import make_env
+    from sparsefly.training import evaluate
+    from sparsefly.training.experiment import build_trainer, resolve
+
+    config = resolve([*case.arguments.split(), f"seed={seed}", *([] if alone else ["threads=1"])])
+    trainer = build_trainer(config)
+    for stats in trainer.iterate(config["total_frames"]):
+        last = stats
+    score = trainer.evaluate()
+    result = {
+        "arguments": case.arguments,
+        "seed": seed,
+        "frames": last.frames,
+        "sparsity": last.actor_sparsity,
+        "return": score.mean_return,
+        "success": score.success_rate,
+        "seconds": time.perf_counter() - started if alone else None,
+    }
+    for wind in case.winds:
+        env = make_env(config["env"]["name"], wind=wind)
+        result[wind] = evaluate(trainer.agent.actor, env).success_rate
+    return result
+
+
+def run_missing(cases: dict[str, Case], store: Path, jobs: int, timed: bool) -> None:
+    """Train either the timed runs, each in a new process by itself, or all the others."""
+    done = {(result["arguments"], result["seed"]) for result in read(store)}
+    wanted = [
+        (case, seed)
+        for case in cases.values()
+        for seed in SEEDS
+        if (case.timed and seed == SEEDS[0]) == timed and (case.arguments, seed) not in done
+    ]
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(
+        1 if timed else jobs, context, max_tasks_per_child=timed or None
+    ) as pool:
+        for finished in as_completed([pool.submit(train, *run, timed) for run in wanted]):
+            with store.open("a") as file:
+                print(json.dumps(finished.result()), file=file)
+
+
+def read(store: Path) -> list[Result]:
+    return [json.loads(line) for line in store.read_text().splitlines()] if store.exists() else []
+
+
+def describe(label: str, case: Case, results: list[Result]) -> str:
+    parts = [label, f"{results[0]['frames']:,} frames", f"sparsity {results[0]['sparsity']:.2f}"]
+    for key in ("return", "success", *case.winds):
+        if results[0][key] is not None:
+            scores = [result[key] for result in results]
+            each = " ".join(f"{score:.4g}" for score in scores)
+            parts.append(f"{key} {statistics.median(scores):.4g} ({each})")
+    parts += [f"{result['seconds']:.0f} s" for result in results if result["seconds"]]
+    return " | ".join(parts)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("study", nargs="+", choices=list(studies("")))
+    parser.add_argument("--jobs", type=int, default=2, help="untimed runs at once")
+    parser.add_argument("--only", choices=["timed", "untimed"])
+    parser.add_argument("--out", type=Path, default=Path("runs/benchmarks"))
+    parser.add_argument("--mushroom-body", default="larval_mb", help="see docs/connectomes.md")
+    options = parser.parse_args()
+    options.out.mkdir(parents=True, exist_ok=True)
+    for name in options.study:
+        cases, store = studies(options.mushroom_body)[name], options.out / f"{name}.jsonl"
+        for kind in [options.only] if options.only else ["timed", "untimed"]:
+            run_missing(cases, store, options.jobs, kind == "timed")
+        stored = sorted(read(store), key=lambda result: result["seed"])
+        results = {
+            label: [result for result in stored if result["arguments"] == case.arguments]
+            for label, case in cases.items()
+        }
+        print(f"{name}: median (seeds {SEEDS})")
+        for label, case in cases.items():
+            if results[label]:
+                print(describe(label, case, results[label]), flush=True)
+        if name in PLOTS and all(results.values()):
+            PLOTS[name](results).savefig(options.out / f"{name}.png", dpi=130)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,96 @@
+"""The learning experiments that `learning.py` runs: for each, labelled command lines."""
+
+import math
+from typing import NamedTuple
+
+WINDS = ("constant", "sparse", "sparser", "switch_once", "switch_many")
+SPARSITIES = (0.5, 0.8, 0.9, 0.95)
+DELAYS = (0, 1, 2, 4, 8, 16, 32)
+
+_CARTPOLE = "env=gym env.id=CartPole-v1"
+_HIDDEN_VELOCITIES = (
+    "env=gym env.id=hidden_velocities:CartPoleNoVelocity-v0 env.num_envs=32 total_frames=4e5 "
+    "actor.hidden=[32] critic.hidden=[32] agent.gamma=0.98 agent.gae_lambda=0.9 "
+    "agent.learning_rate=3e-3"
+)
+_SHORT_PLUME = "total_frames=3e6"
+_LONG_TRIP = "env=homing env.outbound_steps=100 frames_per_batch=16384 total_frames=8e6"
+
+
+class Case(NamedTuple):
+    arguments: str
+    timed: bool = False  # the first seed runs by itself, on all cores, and its time is reported
+    winds: tuple[str, ...] = ()  # further regimes in which to score the policy
+
+
+def _narrow(sparsity: float) -> str:
+    """A dense 9-h-h-2 actor with at least as many weights as the sparse 9-64-64-2 one keeps."""
+    active = (1 - sparsity) * (11 * 64 + 64 * 64)
+    width = math.ceil((math.sqrt(121 + 4 * active) - 11) / 2)
+    return f"agent=ppo actor.hidden=[{width},{width}]"
+
+
+def _sparsity() -> dict[str, Case]:
+    cases = {"dense": Case(f"agent=ppo {_SHORT_PLUME}")}
+    methods = {"gradual": "gradual", "static": "none", "SET": "set", "RigL": "rigl"}
+    for sparsity in SPARSITIES:
+        for label, method in methods.items():
+            arguments = f"agent=ppo sparsity={sparsity} pruning.method={method} {_SHORT_PLUME}"
+            cases[f"{label} {sparsity}"] = Case(arguments)
+        cases[f"narrow dense {sparsity}"] = Case(f"{_narrow(sparsity)} {_SHORT_PLUME}")
+    return cases
+
+
+def studies(mushroom_body: str) -> dict[str, dict[str, Case]]:
+    wired = (
+        f"agent=connectome_ppo connectome.file={mushroom_body}/left_adjacency.csv "
+        f"connectome.annotations={mushroom_body}/left_cell_labels.csv total_frames=4e6"
+    )
+    workers = f"agent=ppo collector=multi_sync {_SHORT_PLUME}"
+    return {
+        "cartpole": {
+            f"{agent}, {collector}": Case(f"agent={agent} collector={collector} {_CARTPOLE}")
+            for agent in ("ppo", "sparse_ppo")
+            for collector in ("fast", "sync", "multi_sync")
+        },
+        "cartpole_more": {
+            "trpo": Case(f"agent=trpo {_CARTPOLE}"),
+            "online_ac": Case(f"agent=online_ac {_CARTPOLE}"),
+            "lstm_ppo, no velocities": Case(f"agent=lstm_ppo {_HIDDEN_VELOCITIES}"),
+            "lstm_trpo, no velocities": Case(
+                f"agent=lstm_trpo {_HIDDEN_VELOCITIES} agent.max_kl=0.02 agent.damping=0.01 agent.critic_epochs=4"
+            ),
+            "ppo, no velocities": Case(f"agent=ppo {_HIDDEN_VELOCITIES}"),
+        },
+        "delay": {
+            f"delay {delay}": Case(f"agent=delayed_ppo agent.delay={delay} {_CARTPOLE}")
+            for delay in DELAYS
+        },
+        "memory": {
+            agent: Case(f"agent={agent} env=plume_memory", timed=agent != "ppo")
+            for agent in ("lstm_ppo", "lstm_trpo", "sparse_lstm_trpo", "ppo")
+        },
+        "sparsity": _sparsity(),
+        "shrink": {"unpruned": Case(workers), "halved": Case(f"{workers} shrink.hidden=[32,32]")},
+        "tasks": {
+            "hover": Case("agent=sparse_ppo env=hover", timed=True),
+            "fixation": Case("agent=sparse_ppo env=fixation", timed=True),
+            "homing 50": Case("agent=lstm_ppo env=homing", timed=True),
+            "homing 100": Case(f"agent=lstm_ppo {_LONG_TRIP}", timed=True),
+            "homing 100, feed-forward": Case(f"agent=ppo {_LONG_TRIP}"),
+        },
+        "winds": {
+            "mixed": Case(
+                "agent=lstm_ppo env=plume_memory env.wind=mixed total_frames=1e7", True, WINDS
+            )
+        },
+        "connectome": {
+            "mushroom body": Case(wired),
+            "shuffled": Case(f"{wired} connectome.control=shuffle"),
+        },
+        "mujoco": {
+            f"{agent}, {task}": Case(f"agent={agent} env=gym env.id={task}-v5")
+            for agent in ("ppo", "trpo")
+            for task in ("HalfCheetah", "Hopper", "Walker2d")
+        },
+    }
