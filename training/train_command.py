@@ -124,7 +124,8 @@ def _sweep(configs: dict[str, Config], launcher: list[str], traceback: bool) -> 
     if not is_shared and (twice := [name for name, n in Counter(named).items() if n > 1]):
         raise ValueError(f"several jobs would write to {twice[0]}: give the sweep one run_dir")
     folder = user_path(named[0]) if is_shared and named[0] else _new_folder("sweep")
-    if folder.exists() and any(folder.iterdir()):
+    # Hydra's own file is all that a sweep leaves if none of its jobs could start.
+    if folder.exists() and any(each.name != "multirun.yaml" for each in folder.iterdir()):
         raise FileExistsError(f"{folder} holds other files: choose a new or empty run_dir")
     jobs = []
     for label, config in configs.items():

@@ -56,7 +56,12 @@ def test_lesions_controls_and_a_gif(sparsefly, no_pictures):
     small = (
         "env.num_envs=4 frames_per_batch=16 total_frames=16 eval_episodes=0 tracking.enabled=false"
     )
-    sparsefly(f"train agent=connectome_ppo env=fixation env.episode_steps=3 {small} run_dir=run")
+    assert (
+        sparsefly(
+            f"train agent=connectome_ppo env=fixation env.episode_steps=3 {small} run_dir=run"
+        ).status
+        == 0
+    )
     result = sparsefly("evaluate run --episodes 4 --lesion K --json --gif films/one.gif")
     intact, lesioned, control = json.loads(result.out).values()
     env = make_env("fixation", episode_steps=3)

@@ -27,7 +27,7 @@ def assert_replays_a_rollout(step, folder):
 
 
 def test_a_torch_program_holds_the_normaliser_and_the_state(sparsefly):
-    sparsefly(f"train agent=sparse_lstm_trpo {TINY} run_dir=run")
+    assert sparsefly(f"train agent=sparse_lstm_trpo {TINY} run_dir=run").status == 0
     result = sparsefly("export run --format torch --output out")
     assert "next_recurrent_state_c" in result.out
     program = torch.export.load("out/policy.pt2").module()
@@ -57,7 +57,7 @@ def test_a_missing_run_or_extra_is_named(sparsefly, trained, monkeypatch):
 )
 def test_onnx_runtime_replays_a_rollout(sparsefly, line):
     runtime = pytest.importorskip("onnxruntime")
-    sparsefly(f"train {line} {TINY} run_dir=run")
+    assert sparsefly(f"train {line} {TINY} run_dir=run").status == 0
     result = sparsefly("export run --format onnx")
     assert result.status == 0, result.err
     session = runtime.InferenceSession("run/export/policy.onnx")
