@@ -125,6 +125,10 @@ class _RayWorker(Worker):
     def next(self) -> TensorDictBase:
         return self._batch
 
+    def __bool__(self) -> bool:
+        """Ray asks this while it reports an error, and an endless collector has no length."""
+        return True
+
 
 def _ray() -> Any:
     import ray

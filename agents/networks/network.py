@@ -1,7 +1,6 @@
 """The body of every built-in actor and critic: a normaliser, then a chain of layers."""
 
 from collections.abc import Iterable, Sequence
-from itertools import chain
 
 import torch
 from torch import Tensor, nn
@@ -39,11 +38,7 @@ class Network(nn.Module):
         """A parameter, for its device and type."""
         own = (p for layer in self.layers for p in layer._parameters.values() if p is not None)
         first = next(own, None)  # much quicker than walking the whole tree
-        if first is not None:
-            return first
-        # A worker of torchrl 0.12 may hold its copies of the parameters as plain attributes.
-        loose = (t for m in self.modules() for t in vars(m).values() if isinstance(t, Tensor))
-        return next(chain(self.parameters(), loose))
+        return next(self.parameters()) if first is None else first
 
     def initial_state(self, envs: int) -> State:
         return {key: self.like.new_zeros(envs, *shape) for key, shape in self.state_shapes.items()}

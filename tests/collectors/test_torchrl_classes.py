@@ -4,6 +4,7 @@ from contextlib import contextmanager
 from functools import partial
 
 import pytest
+import torchrl.collectors
 from collector_cases import (
     assert_collected_by,
     assert_memory_is_carried_and_cleared,
@@ -26,6 +27,8 @@ ENVS = {
     "tracked": lambda: TransformedEnv(cartpole(), InitTracker()),
     "partial resets": lambda: SerialEnv(2, [pendulum, partial(pendulum, max_episode_steps=3)]),
 }
+# In torchrl 0.12, workers on "cpu:0" never get new weights, not even those of a plain nn.Linear.
+APART = "cpu" if hasattr(torchrl.collectors, "MultiSyncDataCollector") else "cpu:0"
 
 
 @contextmanager
@@ -78,7 +81,7 @@ def test_a_feed_forward_actor_on_a_fly_task():
 
 
 @pytest.mark.parametrize(
-    ("makers", "frames", "device"), [([clock_env] * 2, 32, "cpu:0"), ([cartpole], 4, None)]
+    ("makers", "frames", "device"), [([clock_env] * 2, 32, APART), ([cartpole], 4, None)]
 )
 def test_an_lstm_in_the_multi_process_collector(makers, frames, device):
     actor = lively_actor(makers[0](), memory="lstm")
