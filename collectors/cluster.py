@@ -67,7 +67,7 @@ class RayRollouts(WorkerRollouts):
         self._collector = RayCollector(
             [partial(unpack, job) for job in jobs],
             torch.nn.Identity(),  # the real policy comes with each update
-            collector_class=_RayWorker,
+            collector_class=_RayWorker,  # pyright: ignore[reportArgumentType]
             remote_configs={f"num_{name.lower()}s": n for name, n in self._resources.items()},
             frames_per_batch=self._frames,
             total_frames=sys.maxsize,  # with -1, it yields nothing

@@ -106,8 +106,9 @@ class StockRollouts(Rollouts):
                 # Units removed behind the trainer's back leave no way to tell which state stays.
                 self._carried[key] = spec.zero()
             if env.observation_spec[key].shape != spec.shape:
-                for primer in env.modules():
-                    if isinstance(primer, TensorDictPrimer) and key in primer.primers:
+                primers: list[Any] = [m for m in env.modules() if isinstance(m, TensorDictPrimer)]
+                for primer in primers:
+                    if key in primer.primers:
                         primer.primers[key] = spec
                 env.empty_cache()
 

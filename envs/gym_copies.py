@@ -72,7 +72,7 @@ class _Separate(Copies):
 
     def reset(self, which: np.ndarray, observation: np.ndarray) -> None:
         for index in np.flatnonzero(which):
-            self.active = index
+            self.active = int(index)
             seed, self.seeds[index] = self.seeds[index], None
             observation[index] = self._as_array(self._envs[index].reset(seed=seed)[0])
 
