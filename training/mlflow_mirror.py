@@ -23,6 +23,8 @@ from .tracking import sqlite_file, without_passwords
 
 _MOST_METRICS, _MOST_PARAMS, _LONGEST_NAME, _LONGEST_VALUE = 1000, 100, 240, 6000
 _STATUSES = {"finished": "FINISHED", "failed": "FAILED"}  # any other ending is KILLED
+# Without this, the UI opens an experiment in its view for language models.
+_EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}
 _NOT_METRICS = ("frames", "iteration", "timestamp")
 
 
@@ -147,7 +149,7 @@ def _experiment_id(client: MlflowClient, name: str, artifacts: str | None) -> st
     experiment = client.get_experiment_by_name(name)
     if experiment is None:
         try:
-            return client.create_experiment(name, artifacts)
+            return client.create_experiment(name, artifacts, _EXPERIMENT_TAGS)
         except MlflowException:
             if (experiment := client.get_experiment_by_name(name)) is None:  # else a race was lost
                 raise

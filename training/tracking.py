@@ -12,7 +12,7 @@ import urllib.request
 from contextlib import suppress
 from http.client import HTTPException
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, Any, cast
 from urllib.error import HTTPError
 
 from .run_folder import MLFLOW_LINK, Claim, StrPath, link_summary, read_json, read_record
@@ -41,13 +41,29 @@ def resolve_uri(tracking: bool | str, folder: Path) -> str | None:
             f"{tracking!r} is not a tracking URI: give sqlite:///FILE, http://HOST:PORT or a "
             "database's URI"
         )
-    file = sqlite_file(tracking)
-    return tracking if file is None else _SQLITE + file.as_posix()
+    if (file := sqlite_file(tracking)) is None:
+        return tracking
+    if _needs_parsing(f"{tracking}{file}"):
+        return _parsed(tracking).set(database=file.as_posix()).render_as_string()
+    return _SQLITE + file.as_posix()
 
 
 def sqlite_file(uri: str) -> Path | None:
-    is_file = uri.startswith(_SQLITE)
-    return Path(uri.removeprefix(_SQLITE)).expanduser().absolute() if is_file else None
+    if not uri.startswith(_SQLITE):
+        return None
+    path = _parsed(uri).database if _needs_parsing(uri) else uri.removeprefix(_SQLITE)
+    return Path(path or "").expanduser().absolute()
+
+
+def _needs_parsing(text: str) -> bool:
+    return "%" in text or "?" in text
+
+
+def _parsed(uri: str) -> Any:
+    """SQLAlchemy is slow to import, but its releases differ in how they read % and ?."""
+    from sqlalchemy import make_url
+
+    return make_url(uri)
 
 
 def without_passwords(text: str) -> str:

@@ -44,7 +44,9 @@ def free_port():
 
 
 def test_a_run_reaches_the_local_store(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+    home = tmp_path / "é 90%"
+    home.mkdir()
+    monkeypatch.chdir(home)
     git = ["git", "-c", "user.name=A", "-c", "user.email=a@example.invalid"]
     subprocess.run([*git, "init", "-q"], check=True)
     subprocess.run([*git, "commit", "-qm", "First", "--allow-empty"], check=True)
@@ -53,7 +55,7 @@ def test_a_run_reaches_the_local_store(tmp_path, monkeypatch):
 
     trainer, options = small_trainer(), {"config": config, "tags": {"group": 7}, "eval_episodes": 2}
     run = train(local_run(trainer, "run", tracking=True, **options), 3)
-    assert run.tracking_uri == f"sqlite:///{tmp_path}/mlflow.db"
+    assert (home / "mlflow.db").exists()
     client, summary = client_of(run.tracking_uri), run.summary
     run_id = summary["mlflow_run_id"]
     (logged,) = client.search_runs([client.get_experiment_by_name("sparsefly").experiment_id])
@@ -79,6 +81,7 @@ def test_a_run_reaches_the_local_store(tmp_path, monkeypatch):
     }
     monkeypatch.setenv("MLFLOW_TRACKING_URI", run.tracking_uri)
     assert_model_acts_like_the_policy(summary, run.path, trainer)
+    assert list(tmp_path.iterdir()) == [home]
     assert not [*tmp_path.rglob("*.pkl"), *tmp_path.rglob("*.pt*")]
 
 
