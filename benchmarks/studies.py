@@ -13,8 +13,8 @@ _HIDDEN_VELOCITIES = (
     "actor.hidden=[32] critic.hidden=[32] agent.gamma=0.98 agent.gae_lambda=0.9 "
     "agent.learning_rate=3e-3"
 )
-_SHORT_PLUME = "total_frames=3e6"
-_LONG_TRIP = "env=homing env.outbound_steps=100 frames_per_batch=16384 total_frames=8e6"
+_SHORT_PLUME = "total_frames=2.5e6"
+_LONG_TRIP = "env=homing env.outbound_steps=100 total_frames=5e6"
 
 
 class Case(NamedTuple):
@@ -44,7 +44,7 @@ def _sparsity() -> dict[str, Case]:
 def studies(mushroom_body: str) -> dict[str, dict[str, Case]]:
     wired = (
         f"agent=connectome_ppo connectome.file={mushroom_body}/left_adjacency.csv "
-        f"connectome.annotations={mushroom_body}/left_cell_labels.csv total_frames=4e6"
+        f"connectome.annotations={mushroom_body}/left_cell_labels.csv total_frames=3e6"
     )
     workers = f"agent=ppo collector=multi_sync {_SHORT_PLUME}"
     return {
@@ -58,7 +58,8 @@ def studies(mushroom_body: str) -> dict[str, dict[str, Case]]:
             "online_ac": Case(f"agent=online_ac {_CARTPOLE}"),
             "lstm_ppo, no velocities": Case(f"agent=lstm_ppo {_HIDDEN_VELOCITIES}"),
             "lstm_trpo, no velocities": Case(
-                f"agent=lstm_trpo {_HIDDEN_VELOCITIES} agent.max_kl=0.02 agent.damping=0.01 agent.critic_epochs=4"
+                f"agent=lstm_trpo {_HIDDEN_VELOCITIES} agent.max_kl=0.02 "
+                "agent.damping=0.01 agent.critic_epochs=4"
             ),
             "ppo, no velocities": Case(f"agent=ppo {_HIDDEN_VELOCITIES}"),
         },
@@ -81,7 +82,10 @@ def studies(mushroom_body: str) -> dict[str, dict[str, Case]]:
         },
         "winds": {
             "mixed": Case(
-                "agent=lstm_ppo env=plume_memory env.wind=mixed total_frames=1e7", True, WINDS
+                "agent=lstm_ppo env=plume_memory env.wind=mixed total_frames=8e6 "
+                "agent.gae_lambda=0.98",
+                True,
+                WINDS,
             )
         },
         "connectome": {

@@ -106,7 +106,7 @@ class Trainer:
     def remove_units(
         self, hidden: Sequence[int], *, by: Importance = "activation", critic: bool = False
     ) -> None:
-        """Shrink the hidden layers to the widths in `hidden`, dropping the least important units."""
+        """Shrink the hidden layers to the widths in `hidden`. The least important units go."""
         schedule = UnitPruning(hidden, by=by, critic=critic)
         schedule.prepare(self.agent)
         self._change(partial(schedule.apply, self.agent, 1.0, 1.0))

@@ -40,7 +40,7 @@ def test_the_product_works_where_double_backward_fails_under_cudnn(kind):
     on_gpu, x_gpu = copy.deepcopy(core).cuda(), x.cuda()
     entropy = gaussian(on_gpu, x_gpu).entropy().square().mean()
     slopes = torch.autograd.grad(entropy, list(on_gpu.parameters()), create_graph=True)
-    with pytest.raises(RuntimeError, match="(?i)cudnn"):
+    with pytest.raises(RuntimeError, match=r"(?i)cudnn"):
         sum(slope.sum() for slope in slopes).backward()
 
     vector = torch.randn(sum(p.numel() for p in core.parameters()), dtype=torch.float64)
