@@ -87,7 +87,7 @@ class OnlineActorCritic(Agent):
         )
 
     def _loss(self, previous: Record, current: Record) -> Tensor:
-        """δ² − δ log π(a | s) − β H, where the TD error δ counts as a constant in the second term."""
+        """δ² − δ log π(a | s) − β H, where the TD error δ is a constant in the second term."""
         observation, weight = previous["observation"].unsqueeze(0), previous["weight"]
         error = current["target"] - self.critic.network(observation)[0].view(-1)
         policy = self.actor.family.distribution(self.actor.network(observation)[0][0])

@@ -62,7 +62,7 @@ class TRPO(Agent):
         super().__init__(actor, critic, gamma, normalize_returns)
         if delay != 0:
             raise ValueError(
-                "TRPO's step can't be delayed: its size is checked against the KL under the present "
+                "TRPO's step can't be delayed: its size is checked against the KL under these "
                 "weights, so applied to later ones it has no trust region. Use PPO with a delay"
             )
         if set(self.actor.parameters()) & set(self.critic.parameters()):

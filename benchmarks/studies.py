@@ -92,9 +92,4 @@ def studies(mushroom_body: str) -> dict[str, dict[str, Case]]:
             "mushroom body": Case(wired),
             "shuffled": Case(f"{wired} connectome.control=shuffle"),
         },
-        "mujoco": {
-            f"{agent}, {task}": Case(f"agent={agent} env=gym env.id={task}-v5")
-            for agent in ("ppo", "trpo")
-            for task in ("HalfCheetah", "Hopper", "Walker2d")
-        },
     }

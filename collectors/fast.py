@@ -25,7 +25,7 @@ class FastRollouts(Rollouts):
 
     @staticmethod
     def serves(env: Any, policy: Any) -> bool:
-        """Wrappers pass attributes through, and subclasses and hooks may change what a call does."""
+        """Wrappers pass attributes through, and subclasses and hooks may change a call."""
         return (
             _owns(env, "raw_step", "_step", "_reset", "step", "reset")
             and _owns(policy, "stepper", "forward")
@@ -38,7 +38,7 @@ class FastRollouts(Rollouts):
     @torch.no_grad()
     def collect(self) -> TensorDictBase:
         env, act, now = self._env, self._policy.stepper(), self._now
-        # Units removed behind the trainer's back leave no way to tell which part of the state stays.
+        # Units removed behind the trainer's back leave no way to tell which state stays.
         state = {
             key: self._state[key] if self._state[key].shape == zeros.shape else zeros
             for key, zeros in self._policy.initial_state(len(self._episode_ids)).items()
@@ -85,7 +85,7 @@ class FastRollouts(Rollouts):
         before.update({key: torch.zeros_like(done) for key in ("done", "terminated", "truncated")})
         ids, self._episode_ids = _number_episodes(self._episode_ids, done[..., 0])
         entries: dict[str, Any] = {**before, "next": after, "collector": {"traj_ids": ids}}
-        return TensorDict(entries, ids.shape, device=ids.device, names=[None, "time"])
+        return TensorDict(entries, ids.shape, device=ids.device).refine_names(None, "time")
 
 
 def _owns(instance: object, raw: str, *ordinary: str) -> bool:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .evaluation import evaluate
+    from .experiment import build_trainer, resolve
     from .policy_file import load_policy
     from .run import Run
     from .run_folder import read_config, read_metrics
@@ -15,14 +16,26 @@ if TYPE_CHECKING:
 _MODULES = {
     "Run": "run",
     "Trainer": "trainer",
+    "build_trainer": "experiment",
     "evaluate": "evaluation",
     "load_policy": "policy_file",
     "read_config": "run_folder",
     "read_metrics": "run_folder",
+    "resolve": "experiment",
     "send_run": "tracking",
 }
 
-__all__ = ["Run", "Trainer", "evaluate", "load_policy", "read_config", "read_metrics", "send_run"]
+__all__ = [
+    "Run",
+    "Trainer",
+    "build_trainer",
+    "evaluate",
+    "load_policy",
+    "read_config",
+    "read_metrics",
+    "resolve",
+    "send_run",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -16,9 +16,10 @@ _OPTIONS: dict[str, Any] = {
     "error_model": "numpy",
     "fastmath": {"contract", "reassoc", "nsz"},
 }
+_UNCOUNTED: dict[str, Any] = {**_OPTIONS, "_nrt": False}
 
 # Multiply-adds that take about as long as waking another thread.
-_WORK_PER_THREAD = 400_000
+_WORK_PER_THREAD = 1_500_000
 
 enabled = True
 """Tests and benchmarks turn this off to get the plain-torch forms."""
@@ -31,15 +32,15 @@ def compiled_for(tensor: Tensor) -> bool:
 
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile a function that allocates nothing, and so needs no reference counts."""
-    return numba.njit(_nrt=False, **_OPTIONS)(function)
+    return numba.njit(**_UNCOUNTED)(function)
 
 
 def inlined(function: Callable[..., Any]) -> Any:
-    return numba.njit(_nrt=False, forceinline=True, **_OPTIONS)(function)
+    return numba.njit(forceinline=True, **_UNCOUNTED)(function)
 
 
 def pasted(function: Callable[..., Any]) -> Any:
-    """For a helper that returns a view, which a separate function can't without reference counts."""
+    """For a helper that returns a view: as a function of its own, it would need counting."""
     return numba.njit(inline="always", **_OPTIONS)(function)
 
 

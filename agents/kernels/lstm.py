@@ -36,7 +36,7 @@ class Trace(NamedTuple):
 
 
 class FixedLayer:
-    """One layer at fixed weights, given as `nn.LSTM` holds them. `run` it, then `push` or `pull`."""
+    """One layer at fixed weights, as `nn.LSTM` holds them. `run` it, then `push` or `pull`."""
 
     def __init__(self, w_ih: Tensor, w_hh: Tensor, b_ih: Tensor, b_hh: Tensor) -> None:
         self._w_ih, self._w_hh = w_ih, w_hh

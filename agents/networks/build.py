@@ -44,7 +44,7 @@ def make_actor(
         channels: Circular convolutions that come first, for observations of shape [channel, ring].
         sparsity: The share of weights that a random static mask removes, spread by `allocation`.
         masks: Your own masks, which replace the random ones: a mapping from the names in
-            `actor.network.named_parameters()`, or a list with a mask or None for each weight matrix.
+            `actor.network.named_parameters()`, or a list with a mask or None for each matrix.
         log_std: The initial log σ of continuous actions.
         state_dependent_std: Whether the last layer computes log σ.
         normalize: Whether to standardise observations by running statistics.

@@ -1,7 +1,7 @@
 """A `Network` as TorchRL sees it: an actor or a critic that reads and writes TensorDicts."""
 
 from collections.abc import Callable
-from typing import cast
+from typing import Any, cast
 
 import torch
 from tensordict import TensorDictBase
@@ -97,7 +97,7 @@ class _DistributionParameters(TensorDictModuleBase):
         return tensordict
 
 
-def _state_keys(network: Network, prefix: str) -> tuple[list[str], list[tuple[str, str]]]:
+def _state_keys(network: Network, prefix: str) -> tuple[list[Any], list[Any]]:
     keys = [prefix + key for key in network.state_shapes]
     return [*keys, "is_init"] if keys else [], [("next", key) for key in keys]
 
