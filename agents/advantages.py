@@ -11,7 +11,16 @@ from .networks.linearization import Linearization
 from .networks.modules import VALUE_KEY
 from .networks.recurrent import State
 from .networks.stages import LSTMStage
-from .steps import Steps, is_built_in, is_recurrent, network_inputs, values, weighted_mean
+from .steps import (
+    Steps,
+    is_built_in,
+    is_recurrent,
+    network_inputs,
+    next_key,
+    state_keys,
+    values,
+    weighted_mean,
+)
 
 
 def generalized_advantages(
@@ -62,7 +71,12 @@ def critic_values(critic: Any, steps: Steps) -> tuple[Tensor, Tensor, State]:
         return _built_in_values(critic, steps)
     if is_recurrent(critic):
         return _stepwise_values(critic, steps)
-    following = {key: steps.get(_next(key), steps[key]) for key in critic.in_keys}
+    if missing := [key for key in critic.in_keys if next_key(key) not in steps]:
+        raise ValueError(
+            f"the critic reads {missing[0]!r}, which the env does not give. Pass a critic that "
+            "starts from the observation, such as get_value_operator() and not get_value_head()"
+        )
+    following = {key: steps[next_key(key)] for key in critic.in_keys}
     return values(critic, steps), values(critic, {**steps, **following}), {}
 
 
@@ -88,24 +102,20 @@ def _built_in_values(critic: Any, steps: Steps) -> tuple[Tensor, Tensor, State]:
 
 def _stepwise_values(critic: Any, steps: Steps) -> tuple[Tensor, Tensor, State]:
     """For a user's recurrent critic. Its states are left in `steps`, where training reads them."""
-    state_keys = [key for key in critic.in_keys if _next(key) in critic.out_keys]
-    senses = [key for key in critic.in_keys if key not in state_keys]
-    state = {key: steps[key][0] for key in state_keys if key in steps}
+    carried = state_keys(critic)
+    senses = [key for key in critic.in_keys if key not in carried]
+    state = {key: steps[key][0] for key in carried if key in steps}
     value, next_value, states = [], [], []
     for t, keep in enumerate(steps["keep"]):
         state = {key: s * keep.view(-1, *[1] * (s.ndim - 1)) for key, s in state.items()}
         now = critic(TensorDict({**{key: steps[key][t] for key in senses}, **state}, keep.shape))
-        after = {key: now[_next(key)] for key in state_keys}
+        after = {key: now[next_key(key)] for key in carried}
         states.append(state or {key: torch.zeros_like(s) for key, s in after.items()})
-        following = {key: steps[_next(key)][t] for key in senses}
+        following = {key: steps[next_key(key)][t] for key in senses}
         value.append(now[VALUE_KEY].reshape(-1))
         next_value.append(
             critic(TensorDict({**following, **after}, keep.shape))[VALUE_KEY].view(-1)
         )
         state = after
-    steps.update({key: torch.stack([each[key] for each in states]) for key in state_keys})
+    steps.update({key: torch.stack([each[key] for each in states]) for key in carried})
     return torch.stack(value), torch.stack(next_value), state
-
-
-def _next(key: Any) -> tuple[str, ...]:
-    return ("next", *key) if isinstance(key, tuple) else ("next", key)

@@ -1,5 +1,6 @@
 """What all agents share. An agent learns from batches, and knows nothing of the loop."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -19,7 +20,7 @@ from .networks.modules import VALUE_KEY
 from .networks.normalizer import Moments, Normalizer
 from .networks.recurrent import State
 from .networks.stages import ByParameter
-from .steps import Steps, is_built_in, is_recurrent, network_inputs, read_steps, values
+from .steps import Steps, is_built_in, is_recurrent, network_inputs, read_steps, state_keys, values
 from .surgery import resize_to
 
 Metrics = dict[str, float | str]
@@ -47,6 +48,12 @@ class Agent(ABC):
             critic = TensorDictModule(critic, ["observation"], [VALUE_KEY])
         if VALUE_KEY not in critic.out_keys:
             raise ValueError(f"the critic must write {VALUE_KEY!r}, not {critic.out_keys}")
+        both = set(state_keys(actor)) & set(state_keys(critic))
+        if both and not set(actor.parameters()) & set(critic.parameters()):
+            raise ValueError(
+                f"the actor and the critic both keep a memory under {sorted(map(str, both))}: "
+                "give the critic's recurrent module keys of its own"
+            )
         check_number("gamma", gamma, 0, 1)
         self.actor: Any = actor
         self.critic: Any = critic
@@ -104,7 +111,7 @@ class Agent(ABC):
         return is_recurrent(self.actor) or is_recurrent(self.critic)
 
     def _read(self, batch: TensorDictBase) -> Steps:
-        return read_steps(batch, self.actor, self.critic)
+        return read_steps(batch.to(self.device), self.actor, self.critic)
 
     def _adam(
         self, parameters: Iterable[Tensor], rate: float, delay: int = 0, **options: Any
@@ -142,7 +149,12 @@ class Agent(ABC):
         )
         returns = value + (advantage if trust is None else trust * advantage)
         if not again:
-            self._critic_state = last_state
+            # Cleared here, as the next batch need not say which episodes are new.
+            goes_on = ~steps["done"][-1]
+            self._critic_state = {
+                key: state.nan_to_num(0.0) * goes_on.view(-1, *[1] * (state.ndim - 1))
+                for key, state in last_state.items()
+            }
             if self._normalize_returns:
                 self._returns.update(returns)
         steps["target"] = returns / self.return_scale.to(value.dtype)
@@ -184,7 +196,7 @@ def gradients_of(loss: Tensor, module: nn.Module) -> ByParameter:
 
 
 def apply_gradients(optimizer: Optimizer, gradients: ByParameter, max_norm: float | None) -> Tensor:
-    """Clip, take a step and return the norm before clipping."""
+    """Clip, take a step and return the norm before clipping. NaN never reaches the weights."""
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
     try:
         # The fused step takes only gradients that are laid out like their parameters.
@@ -197,8 +209,10 @@ def apply_gradients(optimizer: Optimizer, gradients: ByParameter, max_norm: floa
     norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(found)))
     if max_norm is not None:
         torch._foreach_mul_(found, (max_norm / (norm + 1e-6)).clamp(max=1.0))
+    # On a GPU, asking whether the norm is finite would cost more than always cleaning.
+    may_be_bad = not (norm.is_cpu and math.isfinite(norm))
     for parameter, gradient in zip(parameters, found, strict=True):
-        parameter.grad = gradient
+        parameter.grad = torch.where(norm.isfinite(), gradient, 0.0) if may_be_bad else gradient
     optimizer.step()
     return norm
 

@@ -37,7 +37,12 @@ def clipped_gradient(
     family: Family, outputs: Tensor, choices: Choices, clip: float, entropy_weight: float
 ) -> tuple[Tensor, Tensor]:
     """The gradient of `clipped_loss` with respect to a network's outputs, and its statistics."""
-    if compiled_for(outputs) and family.name in ("gaussian", "categorical"):
+    action = choices.action
+    if action.is_floating_point():
+        fits = family.name == "gaussian" and 2 * action.numel() == outputs.numel()
+    else:
+        fits = family.name == "categorical" and action.shape == outputs.shape[:-1]
+    if fits and compiled_for(outputs):
         return clipped_gradient_compiled(outputs, *choices, clip, entropy_weight)
     with torch.enable_grad():
         outputs = outputs.detach().requires_grad_()

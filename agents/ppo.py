@@ -108,7 +108,10 @@ class PPO(Agent):
         means = zip((*CLIPPED_STATISTICS, "value_loss"), torch.stack(records).mean(0), strict=True)
         metrics = as_floats({**dict(means), "grad_norm": torch.stack(norms).mean()})
         if not math.isfinite(float(metrics["grad_norm"])):
-            raise FloatingPointError("PPO's gradient is not finite; try a lower learning_rate")
+            raise FloatingPointError(
+                "PPO's gradient is not finite, so it was not applied: the batch holds NaN, or "
+                "learning_rate is too high"
+            )
         rate = self.optimizers[0].param_groups[0]["lr"]
         return {**metrics, "learning_rate": rate, "gradient_steps": len(norms)}
 

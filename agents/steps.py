@@ -20,6 +20,8 @@ Beside the networks' inputs there are `action`, `log_prob`, `reward`, `terminate
 advantages adds `advantage` and `target`.
 """
 
+_EPISODE_IDS = ("collector", "traj_ids")
+
 
 class Choices(NamedTuple):
     """What a policy objective needs, laid out like the batch shape of the actor's distribution."""
@@ -37,6 +39,15 @@ def is_built_in(module: nn.Module) -> bool:
 
 def is_recurrent(module: Any) -> bool:
     return "is_init" in module.in_keys
+
+
+def next_key(key: Any) -> tuple[str, ...]:
+    return ("next", *key) if isinstance(key, tuple) else ("next", key)
+
+
+def state_keys(module: Any) -> list[Any]:
+    """The inputs that a recurrent module also writes for its next step."""
+    return [key for key in module.in_keys if next_key(key) in module.out_keys]
 
 
 def read_steps(batch: TensorDictBase, actor: Any, critic: Any) -> Steps:
@@ -59,13 +70,22 @@ def read_steps(batch: TensorDictBase, actor: Any, critic: Any) -> Steps:
         if key in present
     }
     for key in critic.in_keys:
-        following = ("next", *key) if isinstance(key, tuple) else ("next", key)
-        if following in present:
-            steps[following] = read(following)
+        if next_key(key) in present:
+            steps[next_key(key)] = read(next_key(key))
     steps["reward"] = flag(("next", "reward"))
     steps["done"], steps["terminated"] = flag(("next", "done")), flag(("next", "terminated"))
     starts = steps["done"].roll(1, 0)
     starts[0] = flag("is_init")[0] if "is_init" in present else False
+    if ("collector", "mask") in present:
+        raise ValueError("the batch is padded: collect it with split_trajs=False")
+    if _EPISODE_IDS in present:
+        ids = flag(_EPISODE_IDS)
+        # Only on the CPU, since a GPU would have to wait for the answer.
+        if ids.is_cpu and ((ids[1:] != ids[:-1]) & ~starts[1:]).any():
+            raise ValueError(
+                "the batch changes episode with no `done` between. Its last axis must be time: "
+                "don't flatten it, and collect it with cat_results='stack'"
+            )
     dtype = next(actor.parameters()).dtype
     steps["keep"] = (~starts).to(dtype)
     forced = flag("forced") if "forced" in present else torch.zeros_like(starts)

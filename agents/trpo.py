@@ -113,9 +113,6 @@ class TRPO(Agent):
         for _ in range(self._critic_epochs):
             for minibatch in minibatches(needed, size, is_recurrent(self.critic)):
                 gradients, loss = self._critic_gradients(minibatch)
-                # One bad batch must not ruin the critic for good.
-                for gradient in gradients.values():
-                    gradient.nan_to_num_(0.0, 0.0, 0.0)
                 apply_gradients(self.optimizers[0], gradients, None)
                 losses.append(loss)
         return torch.stack(losses).mean()

@@ -70,6 +70,11 @@ class GymEnv(BatchedEnv):
             values = values.reshape(-1, *space.shape).astype(space.dtype)
             values = np.minimum(np.maximum(values, space.low), space.high)
         elif isinstance(space, spaces.Discrete):
+            if values.shape != (self.num_envs,):
+                raise ValueError(
+                    f"{self.id} takes the index of one action for each copy, not an array of shape "
+                    f"{values.shape}. Use a Categorical distribution, not a one-hot one"
+                )
             values = values + space.start
         try:
             reward, terminated, truncated, success = self._copies.step(values, self._observation)

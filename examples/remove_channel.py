@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from sparsefly.agents.surgery import remove_units
+from sparsefly.agents import remove_units
 
 
 class Block(nn.Module):

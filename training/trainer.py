@@ -13,9 +13,11 @@ from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
 from ..agents.agent import Agent
+from ..agents.checks import check_count
 from ..agents.masks.census import count_weights
 from ..agents.schedules import Change, Importance, Schedule, UnitPruning
 from ..collectors import make_collector
+from ..envs.base import BatchedEnv
 from .episodes import EpisodeTracker, Finished, check_finite
 from .evaluation import Evaluation, evaluate
 from .topology import change_topology, describe_topology
@@ -64,13 +66,15 @@ class Trainer:
         self.frames, self.iteration, self.seconds = 0, 0, 0.0
         for schedule in self.schedules:
             schedule.prepare(agent)
+        check_count("frames_per_batch", frames_per_batch)
         self._updates = 1
         if agent.steps_per_update is not None:
             if not isinstance(env, EnvBase):
                 raise ValueError(f"{type(agent).__name__} needs the env itself, not a function")
             frames = agent.steps_per_update * env.batch_size.numel()
             self._updates, frames_per_batch = -(-frames_per_batch // frames), frames
-        self._collector = make_collector(
+        self._new_collector = partial(
+            make_collector,
             env,
             agent.actor,
             frames_per_batch=frames_per_batch,
@@ -78,6 +82,7 @@ class Trainer:
             workers=workers,
             ray_address=ray_address,
         )
+        self._collector = self._new_collector()
         self._frames_per_iteration = frames_per_batch * self._updates
         self._episodes = EpisodeTracker()
         self._unreported = describe_topology(agent)
@@ -94,9 +99,23 @@ class Trainer:
         return self._iterate(total_frames)
 
     def evaluate(self, *, episodes: int | None = None, seed: int = 0) -> Evaluation:
-        """Score the actor as it is now. See `sparsefly.training.evaluate`."""
-        if isinstance(self.env, EnvBase):
+        """Score the actor as it is now. See `sparsefly.training.evaluate`.
+
+        An env that is neither from `make_env` nor given as a function has to be used itself, and
+        its training episodes then restart.
+        """
+        if isinstance(self.env, BatchedEnv):
             return evaluate(self.agent.actor, self.env, episodes=episodes, seed=seed)
+        # Seeding a TorchRL env also seeds torch, which must not repeat training's random draws.
+        with torch.random.fork_rng(devices=[]):
+            return self._evaluate_other_env(episodes, seed)
+
+    def _evaluate_other_env(self, episodes: int | None, seed: int) -> Evaluation:
+        if isinstance(self.env, EnvBase):
+            result = evaluate(self.agent.actor, self.env, episodes=episodes, seed=seed)
+            self.env.set_seed(seed + 1 + self.iteration)
+            self._collector, self._episodes = self._new_collector(), EpisodeTracker()
+            return result
         env = self.env()
         try:
             return evaluate(self.agent.actor, env, episodes=episodes, seed=seed)

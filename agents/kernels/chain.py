@@ -39,6 +39,8 @@ class FixedChain:
         rows, offset, column = [], 0, 0
         for layer in layers:
             outputs, inputs = layer.weight.shape
+            if rows and rows[-1][_OUTPUTS] != inputs:
+                raise ValueError(f"a layer of {inputs} inputs follows {rows[-1][_OUTPUTS]} outputs")
             rows.append((inputs, outputs, layer.activation, offset, column))
             offset, column = offset + outputs * (inputs + 1), column + outputs
         self._rows, self._plan, self._size, self._width = rows, np.array(rows), offset, column

@@ -45,6 +45,12 @@ class FixedLayer:
 
     def run(self, x: Tensor, h: Tensor, c: Tensor, keep: Tensor) -> Tensor:
         """Every hidden state."""
+        state = (x.shape[1], self._w_hh.shape[1])
+        if x.shape != (*keep.shape, self._input_size) or not h.shape == c.shape == state:
+            raise ValueError(
+                f"an LSTM of {self._input_size} inputs and {state[1]} units can't take inputs of "
+                f"shape {tuple(x.shape)} with a state of shape {tuple(h.shape)}"
+            )
         self.trace = _forward(x, h, c, keep, self._matrix, self._bias)
         return self.trace.hidden[1:]
 

@@ -27,7 +27,7 @@ def apply_masks(
     pruned = _pruned_parameters(model)
     if masks is None and not pruned and not any(isinstance(m, Masked) for m in model.modules()):
         raise ValueError("no masks were given, and torch.nn.utils.prune has left none to adopt")
-    wanted = {path: getattr(layer, f"{name}_mask") for path, (layer, name) in pruned.items()}
+    wanted = {path: _adopted_mask(layer, name) for path, (layer, name) in pruned.items()}
     wanted.update(masks or {})
     plan = []
     for path, values in wanted.items():
@@ -120,6 +120,14 @@ def _pruned_parameters(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
         for hook in layer._forward_pre_hooks.values()
         if isinstance(hook, prune.BasePruningMethod)
     }
+
+
+def _adopted_mask(layer: nn.Module, name: str) -> Tensor:
+    mask = layer.get_buffer(f"{name}_mask") != 0
+    if not isinstance(layer, Masked):
+        return mask
+    # torch's pruning has overwritten our mask, which now shows only as the weights that it zeroed.
+    return mask & (layer.get_parameter(f"{name}_orig") != 0)
 
 
 def _undo_prune(layer: nn.Module, name: str, original: nn.Parameter) -> None:

@@ -59,16 +59,25 @@ def prune_by_magnitude(
         shapes = [target.mask.shape for target in targets]
         counts = active_counts(shapes, sparsity, scope)
         floors = counts if final is None else active_counts(shapes, final, scope)
-        masks = [
-            largest(target.weight.abs(), max(count, floor), target.mask)
-            for target, count, floor in zip(targets, counts, floors, strict=True)
-        ]
+        counts = _within(list(map(max, counts, floors)), [int(t.mask.sum()) for t in targets])
+        pairs = zip(targets, counts, strict=True)
+        masks = [largest(target.weight.abs(), count, target.mask) for target, count in pairs]
     removed = 0
     for target, mask in zip(targets, masks, strict=True):
         if gone := int(target.mask.sum() - mask.sum()):
             set_mask(target, mask.view_as(target.mask), optimizers)
             removed += gone
     return removed
+
+
+def _within(counts: list[int], active: list[int]) -> list[int]:
+    """Where a layer already has fewer weights than its count, the others keep the difference."""
+    kept = list(map(min, counts, active))
+    owed, room = sum(counts) - sum(kept), sum(active) - sum(kept)
+    for layer, (have, keep) in enumerate(zip(active, kept, strict=True)):
+        extra = min(round(owed * (have - keep) / room), have - keep) if room else 0
+        kept[layer], owed, room = keep + extra, owed - extra, room - (have - keep)
+    return kept
 
 
 @torch.no_grad()
@@ -84,7 +93,7 @@ def rewire(
     Returns how many moved.
     """
     moved = 0
-    for target in prunable(model):
+    for target in _trainable(model):
         active = int(target.mask.sum())
         if count := min(round(fraction * active), target.mask.numel() - active):
             kept = largest(target.weight.abs(), active - count, target.mask)
@@ -97,7 +106,7 @@ def rewire(
 
 def dense_gradients(model: nn.Module, loss: Callable[[], Tensor]) -> dict[Tensor, Tensor]:
     """The gradient that each weight would have if it were active, which a mask hides."""
-    targets = prunable(model)
+    targets = _trainable(model)
     masks = [target.mask.clone() for target in targets]
     try:
         with torch.no_grad():
@@ -111,6 +120,11 @@ def dense_gradients(model: nn.Module, loss: Callable[[], Tensor]) -> dict[Tensor
     finally:
         for target, mask in zip(targets, masks, strict=True):
             target.mask.copy_(mask)
+
+
+def _trainable(model: nn.Module) -> list[MaskedWeight]:
+    """A weight grown in a frozen layer would stay zero."""
+    return [target for target in prunable(model) if target.weight.requires_grad]
 
 
 def _temper_first_steps(

@@ -72,13 +72,17 @@ class TrustRegion:
         """
         trainable = [p for p in model.parameters() if p.requires_grad]
         fisher = fisher or Fisher(model, distribution, self.damping, weight=weight)
-        with torch.enable_grad():
-            # cuDNN has no backward pass at all for a module in evaluation mode.
+
+        def unfused() -> Distribution:
+            # cuDNN has no backward pass in evaluation mode, and would round the trials differently.
             with Unfused():
-                old = distribution()
+                return distribution()
+
+        with torch.enable_grad():
+            old = unfused()
             found = torch.autograd.grad(objective(old), trainable, materialize_grads=True)
         gradient = flatten(model, dict(zip(trainable, found, strict=True)))
-        return search(self, model, gradient, fisher, detached(old), distribution, objective, weight)
+        return search(self, model, gradient, fisher, detached(old), unfused, objective, weight)
 
 
 def conjugate_gradient(fisher: Fisher, target: Tensor, steps: int) -> tuple[Tensor, Tensor]:

@@ -60,6 +60,12 @@ class Linearization:
         return gradients
 
     def _run(self, x: Tensor, state: State | None, keep: Tensor | None, steps: int) -> Tensor:
+        # The kernels check no bounds.
+        if x.shape[1:] != (shape := self._network.observation_shape):
+            raise ValueError(
+                f"the network takes observations of shape {shape}, not {tuple(x.shape[1:])}: "
+                "build it for this env"
+            )
         x = x.detach().to(self._dtype)
         if self._normalize is not None:
             x = self._normalize(x)

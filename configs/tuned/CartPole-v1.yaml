@@ -1,14 +1,14 @@
+# A policy that never falls gets no useful gradient, and drifts. The entropy bonus keeps it
+# exploring, and pruning ends early enough to be repaired.
 all:
   total_frames: 196_608
-  agent: {gamma: 0.98}
 ppo:
   env: {num_envs: 32}
   frames_per_batch: 1024
-  agent: {epochs: 4, learning_rate: 2.0e-3, gae_lambda: 0.9}
+  agent: {epochs: 4, learning_rate: 1.0e-3, entropy_weight: 0.01}
 sparse_ppo:
-  # A policy that never falls gets no gradient, so it could not repair what later pruning breaks.
   pruning: {start: 0.05, end: 0.4}
 trpo:
-  agent: {gae_lambda: 0.9, critic_epochs: 4, minibatch_size: 512, learning_rate: 2.0e-3}
+  agent: {critic_epochs: 4, minibatch_size: 512, learning_rate: 2.0e-3, entropy_weight: 0.01}
 sparse_trpo:
   pruning: {start: 0.05, end: 0.4}
