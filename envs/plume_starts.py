@@ -115,7 +115,9 @@ def _grid(wind: str, seed: int, device: torch.device) -> Tensor:
 
 
 def _regimes(wind: str) -> list[tuple[int, int, int, float, float]]:
-    return list(REGIMES.values()) if wind == "mixed" else [REGIMES[wind]]
+    # Given one share in five, some agents never learn to follow a wind that keeps turning.
+    mixed = [*REGIMES.values(), *[REGIMES["switch_many"]] * 2]
+    return mixed if wind == "mixed" else [REGIMES[wind]]
 
 
 @lru_cache(maxsize=16)

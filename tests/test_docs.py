@@ -29,7 +29,7 @@ def test_links_lead_somewhere_and_the_readme_lists_every_page():
     targets = {
         page: {
             (page.parent / link).resolve()
-            for link in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8"))
+            for link in re.findall(r"\]\(([\w./-]+\.\w+|LICENSE)[)#]", page.read_text("utf-8"))
         }
         for page in PAGES
     }

@@ -1,8 +1,7 @@
 """Matrix products and activations for small layers.
 
-The products match torch's in speed on large batches. They are here because the LSTM loops call them
-at every time step without returning to Python, and because their results do not depend on the
-number of threads.
+The products only match torch's in speed. They are here so that the LSTM and chain kernels can call
+them on blocks of rows without returning to Python.
 """
 
 from typing import Any

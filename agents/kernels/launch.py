@@ -48,7 +48,7 @@ class Threaded:
     """Wraps `function(parts, ...)`, whose body is one loop `for part in prange(parts)`.
 
     Call it with an estimate of the multiply-adds in place of `parts`. Each part must write its own
-    outputs, so that results do not depend on the number of threads.
+    outputs, so that a result never depends on which thread finishes first.
     """
 
     def __init__(self, function: Any) -> None:

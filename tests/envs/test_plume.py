@@ -162,7 +162,8 @@ def test_training_starts_cover_the_evaluation_and_mix_the_regimes():
     assert not state[:, m.STRAY].any()
     assert state[:, m.FRAME].max() + 299 < FRAMES
     shares = state[:, m.HISTORY] == 1, state[:, m.HISTORY] > 1, state[:, m.DIFFUSION] < 1
-    assert [share.float().mean().item() for share in shares] == pytest.approx([0.2] * 3, abs=0.03)
+    wanted = pytest.approx([1 / 7, 3 / 7, 1 / 7], abs=0.03)
+    assert [share.float().mean().item() for share in shares] == wanted
 
 
 def test_quantile_starts_follow_the_plume():
