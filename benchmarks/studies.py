@@ -13,7 +13,7 @@ _HIDDEN_VELOCITIES = (
     "actor.hidden=[32] critic.hidden=[32] agent.gamma=0.98 agent.gae_lambda=0.9 "
     "agent.learning_rate=3e-3"
 )
-_SHORT_PLUME = "total_frames=2.5e6"
+_SHORT_PLUME = "total_frames=2e6"
 _LONG_TRIP = "env=homing env.outbound_steps=100 total_frames=5e6"
 
 

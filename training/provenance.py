@@ -9,7 +9,9 @@ from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
-_PACKAGES = ("sparsefly", "torch", "torchrl", "tensordict", "gymnasium", "numba", "numpy", "mlflow")
+import torch
+
+_PACKAGES = ("sparsefly", "torchrl", "tensordict", "gymnasium", "numba", "numpy", "mlflow")
 
 
 def provenance() -> dict[str, Any]:
@@ -25,7 +27,7 @@ def _versions() -> dict[str, str]:
     for package in _PACKAGES:
         with suppress(PackageNotFoundError):
             found[package] = version(package)
-    return found
+    return found | {"torch": str(torch.__version__)}  # only this names the CUDA build
 
 
 def _git_state() -> dict[str, str | bool] | None:
