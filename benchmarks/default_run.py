@@ -1,7 +1,7 @@
 """Runs the default command for three seeds, and reports its wall time, memory and success.
 
 The clock covers the whole process: imports, training, evaluation, plots and MLflow. The first run
-starts with no compiled kernels, as on a new machine.
+starts with no compiled kernels, as on a new machine. The runs are left under runs/.
 """
 
 import json
@@ -39,8 +39,9 @@ def run(folder: Path, seed: int) -> dict[str, float]:
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        runs = [run(Path(folder), seed) for seed in SEEDS]
+    Path("runs").mkdir(exist_ok=True)
+    folder = Path(tempfile.mkdtemp(prefix="default-", dir="runs")).resolve()
+    runs = [run(folder, seed) for seed in SEEDS]
     for name in runs[0]:
         values = [each[name] for each in runs]
         print(f"{name}: {statistics.median(values):.6g}", [float(f"{v:.4g}") for v in values])
