@@ -56,6 +56,7 @@ def workload(steps: int, envs: int, device: str) -> tuple[Actor, TensorDictBase,
     actor = make_actor(env, hidden=(64,), memory="lstm", state_dependent_std=True, normalize=False)
     batch = make_collector(env, actor, frames_per_batch=steps * envs).collect()
     batch["next", "done"].zero_()  # nn.LSTM can't reset within a sequence
+    del batch["collector"]
     return actor, batch, torch.randn(sum(p.numel() for p in actor.parameters()), device=device)
 
 
