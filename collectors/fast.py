@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
@@ -47,13 +48,13 @@ class FastRollouts(Rollouts):
         for _ in range(self._steps):
             action, outputs, next_state = act(now["observation"], state)
             following = env.raw_step(action)
-            done = following["terminated"] | following["truncated"]
+            ends = following["terminated"], following["truncated"]
             before.append({**now, **state, "action": action, "outputs": outputs})
             after.append({**following, **next_state})
-            if done.is_cpu and not done.numpy().any():
+            if ends[0].is_cpu and not any(np.count_nonzero(end.numpy()) for end in ends):
                 now, state = {key: following[key] for key in now}, next_state
             else:
-                now = env.raw_reset(done)
+                now = env.raw_reset(done := ends[0] | ends[1])
                 state = {key: _cleared(value, done) for key, value in next_state.items()}
         self._now, self._state = now, state
         return self._batch(_stacked(before), _stacked(after))
@@ -99,7 +100,14 @@ def _owns(instance: object, raw: str, *ordinary: str) -> bool:
 
 
 def _stacked(records: list[Tensors]) -> Tensors:
-    return {key: torch.stack([record[key] for record in records], 1) for key in records[0]}
+    # Joining along the first axis is a plain copy, several times as fast as stacking small tensors.
+    return {
+        key: torch.cat([record[key] for record in records])
+        .unflatten(0, (len(records), -1))
+        .transpose(0, 1)
+        .contiguous()
+        for key in records[0]
+    }
 
 
 def _cleared(state: Tensor, done: Tensor) -> Tensor:

@@ -66,7 +66,8 @@ class Linearization:
                 f"the network takes observations of shape {shape}, not {tuple(x.shape[1:])}: "
                 "build it for this env"
             )
-        x = x.detach().to(self._dtype)
+        if x.requires_grad or x.dtype is not self._dtype:
+            x = x.detach().to(self._dtype)
         if self._normalize is not None:
             x = self._normalize(x)
         for stage in self.stages:

@@ -10,9 +10,9 @@ from torch import Tensor
 from torchrl.modules import ProbabilisticActor, recurrent_mode
 
 from . import relay
-from .families import Family
+from .families import Family, Gaussian
 from .linearization import Linearization
-from .network import Network
+from .network import AppendLogStd, Network
 from .recurrent import State
 
 LOG_PROB_KEY = "action_log_prob"
@@ -56,10 +56,23 @@ class Actor(ProbabilisticActor):
             outputs = network.step(observation, state)
             return family.act(outputs, deterministic), outputs, network.state
 
-        return act
+        last = self.network.layers[-1]
+        if deterministic or type(last) is not AppendLogStd or last._forward_hooks:
+            return act
+        # σ is the same at every step, so the outputs stay the means until `policy_entries`.
+        network.stages.pop()
+        std = last.log_std.detach().exp()
+
+        def act_with_fixed_std(observation: Tensor, state: State) -> tuple[Tensor, Tensor, State]:
+            mean = network.step(observation, state)
+            return torch.addcmul(mean, torch.randn_like(mean), std), mean, network.state
+
+        return act_with_fixed_std
 
     def policy_entries(self, outputs: Tensor, actions: Tensor) -> dict[str, Tensor]:
         """What calling the actor would have written beside these actions."""
+        if outputs.shape == actions.shape and isinstance(self.family, Gaussian):
+            outputs = self.network.layers[-1](outputs)
         log_prob = self.family.distribution(outputs).log_prob(actions)
         return {**self.family.parameters(outputs), LOG_PROB_KEY: log_prob}
 
