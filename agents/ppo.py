@@ -116,14 +116,13 @@ class PPO(Agent):
         return {**metrics, "learning_rate": rate, "gradient_steps": len(norms)}
 
     def _minibatches(self, steps: Steps) -> Iterator[Steps]:
-        size = self._minibatch_size or -(-steps["done"].numel() // 4)
         for epoch in range(self._epochs):
             if epoch == 0 or self._recompute:
                 self._estimate(steps, self._gae_lambda, self._lag_ratio(steps), again=epoch > 0)
                 # Shuffling copies every entry, so those that only the estimate needs are dropped.
                 spent = {("next", "observation"), "reward", "terminated"}
                 needed = {key: value for key, value in steps.items() if key not in spent}
-            yield from minibatches(needed, size, self._is_recurrent)  # pyright: ignore[reportPossiblyUnboundVariable]
+            yield from minibatches(needed, self._minibatch_size, self._is_recurrent)  # pyright: ignore[reportPossiblyUnboundVariable]
 
     @torch.no_grad()
     def _lag_ratio(self, steps: Steps) -> Tensor | None:

@@ -99,9 +99,10 @@ def read_steps(batch: TensorDictBase, actor: Any, critic: Any) -> Steps:
     return steps
 
 
-def minibatches(steps: Steps, size: int, whole_sequences: bool) -> Iterator[Steps]:
-    """One shuffled pass, in near-equal parts of about `size` frames."""
+def minibatches(steps: Steps, size: int | None, whole_sequences: bool) -> Iterator[Steps]:
+    """One shuffled pass, in near-equal parts of about `size` frames, by default a quarter."""
     length, envs = steps["done"].shape
+    size = size or -(-length * envs // 4)
     if not whole_sequences:
         steps = {key: value.flatten(0, 1).unsqueeze(0) for key, value in steps.items()}
     columns = steps["done"].shape[1]

@@ -106,12 +106,11 @@ class TRPO(Agent):
         return {name: value for name, value in metrics.items() if value is not None}
 
     def _fit_critic(self, steps: Steps) -> Tensor:
-        size = self._minibatch_size or -(-steps["done"].numel() // 4)
         wanted = {*self.critic.in_keys, "target", "keep", "done"}
         needed = {key: value for key, value in steps.items() if key in wanted}
         losses = []
         for _ in range(self._critic_epochs):
-            for minibatch in minibatches(needed, size, is_recurrent(self.critic)):
+            for minibatch in minibatches(needed, self._minibatch_size, is_recurrent(self.critic)):
                 gradients, loss = self._critic_gradients(minibatch)
                 apply_gradients(self.optimizers[0], gradients, None)
                 losses.append(loss)

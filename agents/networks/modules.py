@@ -43,7 +43,7 @@ class Actor(ProbabilisticActor):
     def network(self) -> Network:
         return cast(_DistributionParameters, self[0]).network
 
-    # The three methods below let the fast collector and evaluation work on raw tensors.
+    # The three methods below let the fast collector work on raw tensors.
 
     def initial_state(self, envs: int) -> State:
         return self.network.initial_state(envs)
