@@ -13,7 +13,8 @@ from torch import Tensor
 from torchrl.data import Bounded, Categorical, TensorSpec
 
 from .base import BatchedEnv, Tensors
-from .gym_copies import make_copies
+from .gym_copies import Copies, Native, Separate, vectorised
+from .gym_locomotion import Locomotion
 
 _EVALUATION_EPISODES = 20
 # Keeps evaluation episodes apart from those of a training run with the same seed.
@@ -120,6 +121,17 @@ class GymEnv(BatchedEnv):
         entries = {name: torch.from_numpy(column[:, None]) for name, column in columns.items()}
         entries["observation"] = torch.from_numpy(self._observation.copy())
         return entries if self._on_cpu else {k: v.to(self.device) for k, v in entries.items()}
+
+
+def make_copies(id: str, count: int, settings: dict[str, Any]) -> tuple[Copies, EnvSpec]:
+    """The copies in their fastest form, and the registration that `id` stands for."""
+    first = gym.make(id, **settings)
+    spec = gym.spec(first.unwrapped.spec.id)  # pyright: ignore[reportOptionalMemberAccess]
+    if (native := vectorised(spec, first, count, settings)) is not None:
+        first.close()
+        return Native(native), spec
+    envs = [first, *(gym.make(id, **settings) for _ in range(count - 1))]
+    return (Locomotion if Locomotion.serves(first) else Separate)(envs), spec
 
 
 def _replica(

@@ -41,17 +41,8 @@ class Copies(ABC):
     def close(self) -> None: ...
 
 
-def make_copies(id: str, count: int, settings: dict[str, Any]) -> tuple[Copies, EnvSpec]:
-    """The copies, and the registration that `id` stands for."""
-    first = gym.make(id, **settings)
-    spec = gym.spec(first.unwrapped.spec.id)  # pyright: ignore[reportOptionalMemberAccess]
-    if (native := _vectorised(spec, first, count, settings)) is not None:
-        first.close()
-        return _Native(native), spec
-    return _Separate([first, *(gym.make(id, **settings) for _ in range(count - 1))]), spec
-
-
-def _vectorised(spec: EnvSpec, one: gym.Env, count: int, settings: Any) -> VectorEnv | None:
+def vectorised(spec: EnvSpec, one: gym.Env, count: int, settings: Any) -> VectorEnv | None:
+    """Gymnasium's own vector env for the task, if it has one that can reset chosen copies."""
     if spec.vector_entry_point is None or not isinstance(one.observation_space, spaces.Box):
         return None
     try:
@@ -65,7 +56,7 @@ def _vectorised(spec: EnvSpec, one: gym.Env, count: int, settings: Any) -> Vecto
     return None
 
 
-class _Separate(Copies):
+class Separate(Copies):
     def __init__(self, envs: list[gym.Env]) -> None:
         super().__init__(envs[0].observation_space, envs[0].action_space)
         self._envs = envs
@@ -95,7 +86,7 @@ class _Separate(Copies):
         return seen if self._is_array else spaces.flatten(self.observation_space, seen)
 
 
-class _Native(Copies):
+class Native(Copies):
     """A task that Gymnasium vectorises itself."""
 
     def __init__(self, env: VectorEnv) -> None:

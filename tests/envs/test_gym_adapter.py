@@ -14,7 +14,7 @@ from torchrl.envs.utils import check_env_specs
 from sparsefly.agents import make_actor
 from sparsefly.collectors import make_collector
 from sparsefly.envs import make_env
-from sparsefly.envs.gym_copies import _Native
+from sparsefly.envs.gym_copies import Native
 
 BOX = spaces.Box(-9, 9, (2,))
 
@@ -147,7 +147,7 @@ def test_any_time_limits_keep_the_true_last_observation(limits):
 
 def test_native_cartpole_never_spans_episodes():
     env = make_env("CartPole-v1", num_envs=4, seed=0, max_episode_steps=15)
-    assert isinstance(env._copies, _Native)
+    assert isinstance(env._copies, Native)
     batch = collect(env, 80)
     assert batch["next", "terminated"].any()
     assert (batch["next", "reward"] == 1).all()
