@@ -37,17 +37,19 @@ def clipped_gradient(
     family: Family, outputs: Tensor, choices: Choices, clip: float, entropy_weight: float
 ) -> tuple[Tensor, Tensor]:
     """The gradient of `clipped_loss` with respect to a network's outputs, and its statistics."""
-    action = choices.action
-    if action.is_floating_point():
-        fits = family.name == "gaussian" and 2 * action.numel() == outputs.numel()
-    else:
-        fits = family.name == "categorical" and action.shape == outputs.shape[:-1]
-    if fits and compiled_for(outputs):
+    if fits_kernel(family, choices.action) and compiled_for(outputs):
         return clipped_gradient_compiled(outputs, *choices, clip, entropy_weight)
     with torch.enable_grad():
         outputs = outputs.detach().requires_grad_()
         loss, statistics = clipped_loss(family.distribution(outputs), choices, clip, entropy_weight)
         return torch.autograd.grad(loss, outputs)[0], statistics
+
+
+def fits_kernel(family: Family, action: Tensor) -> bool:
+    """Whether the compiled gradient serves these actions, which are [time, env, ...]."""
+    if action.is_floating_point():
+        return family.name == "gaussian"
+    return family.name == "categorical" and action.ndim == 2
 
 
 class TRPOLoss(LossModule):

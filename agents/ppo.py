@@ -1,7 +1,6 @@
 """Proximal policy optimisation (Schulman et al. 2017)."""
 
 import math
-from collections.abc import Iterator
 
 import torch
 from tensordict import TensorDictBase
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 
 from .agent import Agent, Metrics, apply_gradients, as_floats, gradients_of
 from .checks import check_count, check_number
+from .flat import FlatEpoch
 from .networks.linearization import Linearization
 from .networks.stages import ByParameter
 from .objectives import CLIPPED_STATISTICS, clipped_gradient, clipped_loss
@@ -93,36 +93,48 @@ class PPO(Agent):
             self._decay_rates(progress)
 
         records, norms = [], []
-        for minibatch in self._minibatches(steps):
-            gradients, statistics = self._actor_gradients(minibatch)
-            of_critic, value_loss = self._critic_gradients(minibatch, self._value_weight)
-            records.append(torch.cat([statistics, value_loss.view(1)]))
-            if self._max_kl is not None and norms and statistics[2] > self._max_kl:
+        for epoch in range(self._epochs):
+            if epoch == 0 or self._recompute:
+                self._estimate(steps, self._gae_lambda, self._lag_ratio(steps), again=epoch > 0)
+            seen, taken = self._epoch(steps, is_first=epoch == 0)
+            records.append(seen)
+            norms.append(taken)
+            if len(taken) < len(seen):  # it passed max_kl
                 break
-            for parameter, gradient in of_critic.items():
-                shared = gradients.get(parameter)
-                gradients[parameter] = gradient if shared is None else shared + gradient
-            norms.append(apply_gradients(self.optimizers[0], gradients, self._max_grad_norm))
         self._update_normalizers(steps, self.actor, self.critic)
 
-        means = zip((*CLIPPED_STATISTICS, "value_loss"), torch.stack(records).mean(0), strict=True)
-        metrics = as_floats({**dict(means), "grad_norm": torch.stack(norms).mean()})
+        means = zip((*CLIPPED_STATISTICS, "value_loss"), torch.cat(records).mean(0), strict=True)
+        metrics = as_floats({**dict(means), "grad_norm": torch.cat(norms).mean()})
         if not math.isfinite(float(metrics["grad_norm"])):
             raise FloatingPointError(
                 "PPO's gradient is not finite, so it was not applied: the batch holds NaN, or "
                 "learning_rate is too high"
             )
         rate = self.optimizers[0].param_groups[0]["lr"]
-        return {**metrics, "learning_rate": rate, "gradient_steps": len(norms)}
+        return {**metrics, "learning_rate": rate, "gradient_steps": sum(map(len, norms))}
 
-    def _minibatches(self, steps: Steps) -> Iterator[Steps]:
-        for epoch in range(self._epochs):
-            if epoch == 0 or self._recompute:
-                self._estimate(steps, self._gae_lambda, self._lag_ratio(steps), again=epoch > 0)
-                # Shuffling copies every entry, so those that only the estimate needs are dropped.
-                spent = {("next", "observation"), "reward", "terminated"}
-                needed = {key: value for key, value in steps.items() if key not in spent}
-            yield from minibatches(needed, self._minibatch_size, self._is_recurrent)  # pyright: ignore[reportPossiblyUnboundVariable]
+    def _epoch(self, steps: Steps, is_first: bool) -> tuple[Tensor, Tensor]:
+        """Each minibatch's statistics and value loss, and the gradient norm of each step taken."""
+        optimizer, size, max_kl = self.optimizers[0], self._minibatch_size, self._max_kl
+        if flat := FlatEpoch.of(optimizer, steps, self.actor, self.critic):
+            loss = self._clip, self._entropy_weight, self._value_weight
+            return flat.ppo(steps, size, loss, self._max_grad_norm, max_kl, is_first)
+
+        # Shuffling copies every entry, so those that only the estimate needs are dropped.
+        spent = {("next", "observation"), "reward", "terminated"}
+        needed = {key: value for key, value in steps.items() if key not in spent}
+        records, norms = [], []
+        for minibatch in minibatches(needed, size, self._is_recurrent):
+            gradients, statistics = self._actor_gradients(minibatch)
+            of_critic, value_loss = self._critic_gradients(minibatch, self._value_weight)
+            records.append(torch.cat([statistics, value_loss.view(1)]))
+            if max_kl is not None and (norms or not is_first) and statistics[2] > max_kl:
+                break
+            for parameter, gradient in of_critic.items():
+                shared = gradients.get(parameter)
+                gradients[parameter] = gradient if shared is None else shared + gradient
+            norms.append(apply_gradients(optimizer, gradients, self._max_grad_norm))
+        return torch.stack(records), torch.stack(norms) if norms else records[0].new_zeros(0)
 
     @torch.no_grad()
     def _lag_ratio(self, steps: Steps) -> Tensor | None:

@@ -101,14 +101,28 @@ def read_steps(batch: TensorDictBase, actor: Any, critic: Any) -> Steps:
 
 def minibatches(steps: Steps, size: int | None, whole_sequences: bool) -> Iterator[Steps]:
     """One shuffled pass, in near-equal parts of about `size` frames, by default a quarter."""
-    length, envs = steps["done"].shape
-    size = size or -(-length * envs // 4)
+    frames = steps["done"].numel()
     if not whole_sequences:
-        steps = {key: value.flatten(0, 1).unsqueeze(0) for key, value in steps.items()}
-    columns = steps["done"].shape[1]
-    count = min(max(round(length * envs / size), 1), columns)
-    for chosen in torch.randperm(columns, device=steps["done"].device).tensor_split(count):
+        steps = as_one_step(steps)
+    order, ends = shuffled(steps["done"].shape[1], frames, size, steps["done"].device)
+    for chosen in order.tensor_split(ends[:-1]):
         yield select(steps, chosen)
+
+
+def shuffled(
+    columns: int, frames: int, size: int | None, device: torch.device
+) -> tuple[Tensor, list[int]]:
+    """A random order of the columns that hold those frames, and where each minibatch ends."""
+    count = min(max(round(frames / (size or -(-frames // 4))), 1), columns)
+    least, longer = divmod(columns, count)
+    ends = [part * least + min(part, longer) for part in range(1, count + 1)]
+    return torch.randperm(columns, device=device), ends
+
+
+def as_one_step(steps: Steps) -> Steps:
+    """Every frame as an env of its own, for networks that have no use for a first state."""
+    length = len(steps["done"])
+    return {key: v.flatten(0, 1).unsqueeze(0) for key, v in steps.items() if len(v) == length}
 
 
 def select(steps: Steps, columns: Tensor) -> Steps:

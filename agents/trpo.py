@@ -8,12 +8,14 @@ from torch import Tensor, nn
 
 from .agent import Agent, Metrics, apply_gradients, as_floats
 from .checks import check_count, check_number
+from .flat import FlatEpoch
 from .natural.fisher import Fisher, LinearizedFisher, flatten
 from .natural.trust_region import TrustRegion, TrustRegionStep, search
 from .networks.linearization import Linearization
 from .objectives import TRPOLoss
 from .steps import (
     Steps,
+    as_one_step,
     choices,
     distribution,
     is_built_in,
@@ -110,11 +112,14 @@ class TRPO(Agent):
         needed = {key: value for key, value in steps.items() if key in wanted}
         losses = []
         for _ in range(self._critic_epochs):
+            if flat := FlatEpoch.of(self.optimizers[0], needed, self.critic):
+                losses.append(flat.critic(needed, self._minibatch_size))
+                continue
             for minibatch in minibatches(needed, self._minibatch_size, is_recurrent(self.critic)):
                 gradients, loss = self._critic_gradients(minibatch)
                 apply_gradients(self.optimizers[0], gradients, None)
-                losses.append(loss)
-        return torch.stack(losses).mean()
+                losses.append(loss.view(1))
+        return torch.cat(losses).mean()
 
     def _improve_actor(self, steps: Steps, region: TrustRegion) -> TrustRegionStep:
         actor, made, sample = self.actor, choices(self.actor, steps), self._fisher_sample(steps)
@@ -155,8 +160,7 @@ class TRPO(Agent):
         if self._fisher_fraction == 1:
             return steps
         if not is_recurrent(self.actor):
-            full = len(steps["done"])
-            steps = {k: v.flatten(0, 1).unsqueeze(0) for k, v in steps.items() if len(v) == full}
+            steps = as_one_step(steps)
         columns = steps["done"].shape[1]
         count = max(round(self._fisher_fraction * columns), 1)
         return select(steps, torch.randperm(columns, device=self.device)[:count])

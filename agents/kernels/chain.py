@@ -7,7 +7,7 @@ The layers' parameters are packed into one vector, each weight followed by its b
 outputs lie side by side in one matrix. A row of `plan` describes one layer.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from numba import prange
 from numpy import float32 as f32
 from torch import Tensor
 
-from .dense import BLOCK_ROWS, TILE_ROWS, add_column_sums, fast_tanh, multiply
+from .dense import BLOCK_ROWS, TILE_ROWS, add_column_sums, fast_tanh, multiply, transpose
 from .launch import Threaded, inlined, kernel, pasted, share
 
 LINEAR, TANH, RELU = range(3)
@@ -33,7 +33,10 @@ class Layer(NamedTuple):
 
 
 class FixedChain:
-    """The chain at fixed weights. `run` it, then `push` or `pull`."""
+    """The chain at fixed weights. `run` it, then `push` or `pull`.
+
+    `set_weights`, `forward` and `backward` do the same on arrays, for a loop that trains it.
+    """
 
     def __init__(self, layers: Sequence[Layer]) -> None:
         rows, offset, column = [], 0, 0
@@ -43,78 +46,101 @@ class FixedChain:
                 raise ValueError(f"a layer of {inputs} inputs follows {rows[-1][_OUTPUTS]} outputs")
             rows.append((inputs, outputs, layer.activation, offset, column))
             offset, column = offset + outputs * (inputs + 1), column + outputs
-        self._rows, self._plan, self._size, self._width = rows, np.array(rows), offset, column
-        self._masks = [None if layer.mask is None else layer.mask.numpy() for layer in layers]
-        self._weights, self._transposed = self._packed([(x.weight, x.bias) for x in layers])
+        self._rows, self._plan, self.size, self._width = rows, np.array(rows), offset, column
+        self.parameters = [tensor for layer in layers for tensor in (layer.weight, layer.bias)]
+        self._active = np.ones(self.size, np.bool_)
+        for layer, row in zip(layers, rows, strict=True):
+            if layer.mask is not None:
+                self._active[row[_OFFSET] :][: layer.mask.numel()] = layer.mask.numpy().ravel()
+        self.set_weights(joined(self.parameters))
 
-    def run(self, inputs: Tensor) -> Tensor:
-        self._x = x = np.ascontiguousarray(inputs.numpy())
+    def set_weights(self, flat: np.ndarray) -> None:
+        self._weights, self._transposed = self._packed(flat)
+
+    def forward(self, x: np.ndarray) -> np.ndarray:
         if x.ndim != 2 or x.shape[1] != self._rows[0][_INPUTS]:
             raise ValueError(f"a layer of {self._rows[0][_INPUTS]} inputs can't take {x.shape}")
-        self._values = values = np.empty((len(x), self._width), f32)
-        _forward(len(x) * self._size, self._plan, self._transposed, x, values)
-        return self._last(values)
+        self._x, self._values = x, np.empty((len(x), self._width), f32)
+        _forward(len(x) * self.size, self._plan, self._transposed, x, self._values)
+        return self._last(self._values)
 
-    def push(self, d_inputs: Tensor | None, tangents: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
-        """The tangent of the outputs, given those of each weight and bias."""
+    def backward(self, d: np.ndarray, gradient: np.ndarray, to_inputs: bool = False) -> np.ndarray:
+        """Write the parameters' packed `gradient`, and return that of the inputs if asked."""
+        x = self._x
+        pieces = min(-(-len(x) // _ROWS_PER_PIECE), _MOST_PIECES)
+        sums, dx = np.zeros((pieces, self.size), f32), np.empty_like(x if to_inputs else x[:0])
+        scratch = np.empty((pieces, 2 * BLOCK_ROWS, self._width), f32)
+        work = 2 * len(x) * self.size
+        _pull(work, self._plan, self._weights, x, self._values, d, scratch, sums, dx)
+        _sum_active(sums, self._active, gradient)
+        return dx
+
+    def run(self, inputs: Tensor) -> Tensor:
+        return torch.from_numpy(self.forward(np.ascontiguousarray(inputs.numpy())))
+
+    def push(self, d_inputs: Tensor | None, tangents: Sequence[Tensor]) -> Tensor:
+        """The tangent of the outputs, given those of `parameters`."""
         x, moved = self._x, np.empty_like(self._values)
         dx = x[:0] if d_inputs is None else np.ascontiguousarray(d_inputs.numpy())
-        along = self._packed(tangents)[1]
-        work = 2 * len(x) * self._size
+        along = self._packed(joined(tangents))[1]
+        work = 2 * len(x) * self.size
         _push(work, self._plan, self._transposed, along, x, dx, self._values, moved)
-        return self._last(moved)
+        return torch.from_numpy(self._last(moved))
 
-    def pull(
-        self, d_outputs: Tensor, to_inputs: bool
-    ) -> tuple[Tensor | None, list[tuple[Tensor, Tensor]]]:
-        """The gradients of the inputs if asked, and of each weight and bias."""
-        x, d = self._x, np.ascontiguousarray(d_outputs.numpy())
-        pieces = min(-(-len(x) // _ROWS_PER_PIECE), _MOST_PIECES)
-        sums, dx = np.zeros((pieces, self._size), f32), np.empty_like(x if to_inputs else x[:0])
-        scratch = np.empty((pieces, 2 * BLOCK_ROWS, self._width), f32)
-        work = 2 * len(x) * self._size
-        _pull(work, self._plan, self._weights, x, self._values, d, scratch, sums, dx)
-        total, gradients = sums.sum(0), []
-        for (inputs, outputs, _, offset, _), mask in zip(self._rows, self._masks, strict=True):
-            end = offset + inputs * outputs
-            weight = total[offset:end].reshape(outputs, inputs)
-            if mask is not None:
-                _clear_masked(weight, mask)
-            gradients.append(
-                (torch.from_numpy(weight), torch.from_numpy(total[end : end + outputs]))
-            )
-        return torch.from_numpy(dx) if to_inputs else None, gradients
+    def pull(self, d_outputs: Tensor, to_inputs: bool) -> tuple[Tensor | None, list[Tensor]]:
+        """The gradients of the inputs if asked, and of `parameters`."""
+        gradient = np.empty(self.size, f32)
+        dx = self.backward(np.ascontiguousarray(d_outputs.numpy()), gradient, to_inputs)
+        return torch.from_numpy(dx) if to_inputs else None, parted(gradient, self.parameters)
 
-    def _packed(self, parameters: Sequence[tuple[Tensor, Tensor]]) -> tuple[np.ndarray, np.ndarray]:
+    def _packed(self, flat: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """With each weight as it is and transposed, masked in both."""
-        straight, transposed = np.empty((2, self._size), f32)
-        for (weight, bias), mask, row in zip(parameters, self._masks, self._rows, strict=True):
-            arrays = [np.ascontiguousarray(tensor.detach().numpy()) for tensor in (weight, bias)]
-            _pack(*arrays, _NO_MASK if mask is None else mask, row[_OFFSET], straight, transposed)
+        if flat.shape != (self.size,):
+            raise ValueError(f"the layers have {self.size} parameters, not {flat.size}")
+        straight, transposed = np.empty(self.size, f32), np.empty(self.size, f32)
+        _pack(self._plan, flat, self._active, straight, transposed)
         return straight, transposed
 
-    def _last(self, values: np.ndarray) -> Tensor:
-        return torch.from_numpy(np.ascontiguousarray(values[:, self._rows[-1][_COLUMN] :]))
+    def _last(self, values: np.ndarray) -> np.ndarray:
+        return np.ascontiguousarray(values[:, self._rows[-1][_COLUMN] :])
 
 
-_NO_MASK = np.zeros((0, 0), np.bool_)
+def joined(tensors: Iterable[Tensor]) -> np.ndarray:
+    return np.concatenate([tensor.detach().numpy() for tensor in tensors], axis=None)
+
+
+def parted(flat: np.ndarray, like: Iterable[Tensor]) -> list[Tensor]:
+    """The reverse of `joined`, as views."""
+    parts, end = [], 0
+    for tensor in like:
+        start, end = end, end + tensor.numel()
+        parts.append(torch.from_numpy(flat[start:end].reshape(tensor.shape)))
+    return parts
 
 
 @kernel
-def _pack(weight: Any, bias: Any, mask: Any, offset: int, straight: Any, transposed: Any) -> None:
-    outputs, inputs = weight.shape
-    for i in range(outputs):
-        for j in range(inputs):
-            value = weight[i, j] if len(mask) == 0 or mask[i, j] else f32(0)
-            straight[offset + i * inputs + j] = transposed[offset + j * outputs + i] = value
-        transposed[offset + weight.size + i] = bias[i]
+def _pack(plan: Any, flat: Any, active: Any, straight: Any, transposed: Any) -> None:
+    for i in range(len(flat)):
+        value = flat[i]
+        straight[i] = value if active[i] else f32(0)
+    for index in range(len(plan)):
+        layer = plan[index]
+        weight, bias = _parts(straight, layer, layer[_OUTPUTS])
+        turned, same_bias = _parts(transposed, layer, layer[_INPUTS])
+        transpose(weight, turned)
+        transpose(bias, same_bias.reshape((bias.size, 1)))
 
 
 @kernel
-def _clear_masked(weight: Any, mask: Any) -> None:
-    for i in range(len(weight)):
-        for j in range(weight.shape[1]):
-            weight[i, j] = weight[i, j] if mask[i, j] else f32(0)
+def _sum_active(sums: Any, active: Any, total: Any) -> None:
+    first = sums[0]
+    for piece in range(1, len(sums)):
+        other = sums[piece]
+        for i in range(len(first)):
+            first[i] += other[i]
+    for i in range(len(first)):
+        value = first[i]
+        total[i] = value if active[i] else f32(0)
 
 
 @inlined

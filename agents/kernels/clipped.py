@@ -21,14 +21,32 @@ def clipped_gradient_compiled(
     clip: float,
     entropy_weight: float,
 ) -> tuple[Tensor, Tensor]:
-    """Real actions mean a Gaussian, and integer ones a categorical distribution."""
     rows = weight.numel()
     values, taken = (x.contiguous().numpy().reshape(rows, -1) for x in (outputs, action))
     columns = [x.contiguous().numpy().reshape(rows) for x in (log_prob, advantage, weight)]
-    gradient, statistics = np.empty_like(values), np.zeros(4)
-    run = _gaussian if action.is_floating_point() else _categorical
-    run(values, taken, *columns, float(clip), float(entropy_weight), gradient, statistics)
+    gradient, statistics = clipped_gradient_of_arrays(
+        values, taken, *columns, clip=clip, entropy_weight=entropy_weight
+    )
     return torch.from_numpy(gradient.reshape(outputs.shape)), torch.from_numpy(statistics).float()
+
+
+def clipped_gradient_of_arrays(
+    outputs: np.ndarray,
+    action: np.ndarray,
+    *columns: np.ndarray,
+    clip: float,
+    entropy_weight: float,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Real actions mean a Gaussian, and integer ones a categorical distribution."""
+    is_real, taken = action.dtype.kind == "f", action.reshape(len(outputs), -1)
+    if is_real and 2 * taken.size != outputs.size:  # the kernels check no bounds
+        raise ValueError(
+            f"the actor gives {outputs.shape[1] // 2} actions, but the batch has {taken.shape[1]}"
+        )
+    gradient, statistics = np.empty_like(outputs), np.zeros(4)
+    run = _gaussian if is_real else _categorical
+    run(outputs, taken, *columns, float(clip), float(entropy_weight), gradient, statistics)
+    return gradient, statistics
 
 
 @inlined

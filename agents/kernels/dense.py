@@ -14,7 +14,7 @@ from numpy import float32 as f32
 from torch import Tensor
 
 from .launch import Threaded, compiled_for, inlined, kernel, share
-from .simd import LANES, load_first, load_splat, multiply_add, splat, store_first
+from .simd import LANES, load_first, load_splat, multiply_add, splat, store_first, transpose_8x8
 
 TILE_ROWS = 6  # six vectors of sums and one of weights fill the registers of AVX2
 BLOCK_ROWS = 8 * TILE_ROWS  # rows handled together, so that they stay in the first-level cache
@@ -145,6 +145,18 @@ def add_column_sums(matrix: Any, sums: Any) -> None:
             values = load_first(matrix, row * (matrix.strides[0] // 4) + column, width)
             total = multiply_add(values, one, total)
         store_first(sums, column, width, total)
+
+
+@kernel
+def transpose(matrix: Any, out: Any) -> None:
+    """`out = matrix.T`, for contiguous matrices."""
+    rows, columns = matrix.shape
+    for i in range(0, rows & -8, 8):
+        for j in range(0, columns & -8, 8):
+            transpose_8x8(matrix, i * columns + j, columns, out, j * rows + i, rows)
+    for i in range(rows):
+        for j in range(columns & -8 if i < rows & -8 else 0, columns):
+            out[j, i] = matrix[i, j]
 
 
 @Threaded

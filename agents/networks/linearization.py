@@ -59,7 +59,8 @@ class Linearization:
         self.stages[first].pull(flowing, gradients, to_inputs=False)
         return gradients
 
-    def _run(self, x: Tensor, state: State | None, keep: Tensor | None, steps: int) -> Tensor:
+    def prepared(self, x: Tensor) -> Tensor:
+        """Observations as the first stage takes them."""
         # The kernels check no bounds.
         if x.shape[1:] != (shape := self._network.observation_shape):
             raise ValueError(
@@ -68,8 +69,10 @@ class Linearization:
             )
         if x.requires_grad or x.dtype is not self._dtype:
             x = x.detach().to(self._dtype)
-        if self._normalize is not None:
-            x = self._normalize(x)
+        return x if self._normalize is None else self._normalize(x)
+
+    def _run(self, x: Tensor, state: State | None, keep: Tensor | None, steps: int) -> Tensor:
+        x = self.prepared(x)
         for stage in self.stages:
             if isinstance(stage, RecurrentStage):
                 envs = len(x) // steps

@@ -60,13 +60,13 @@ def stages_for(layers: Iterable[nn.Module], differentiable: bool) -> list[Stage]
             chained[-1] = chained[-1]._replace(activation=_CHAINED_ACTIVATIONS[kind])
         else:
             if chained:
-                stages.append(_Chain(chained))
+                stages.append(ChainStage(chained))
                 chained = []
             generic = _AnyRecurrentLayer if isinstance(layer, Recurrent) else _AnyLayer
             stages.append(
                 _STAGES[kind](layer) if kind in _STAGES else generic(layer, differentiable)
             )
-    return [*stages, _Chain(chained)] if chained else stages
+    return [*stages, ChainStage(chained)] if chained else stages
 
 
 def _link(layer: Any) -> chain.Layer | None:
@@ -128,23 +128,21 @@ class _Linear(Stage):
         return pattern.backward_input(self._values, d_outputs) if to_inputs else None
 
 
-class _Chain(Stage):
+class ChainStage(Stage):
     """Small linear layers in a row, each with its activation, compiled."""
 
     def __init__(self, layers: list[chain.Layer]) -> None:
-        self._parameters = [(layer.weight, layer.bias) for layer in layers]
-        self._chain = chain.FixedChain(layers)
+        self.chain = chain.FixedChain(layers)
 
     def run(self, inputs: Tensor) -> Tensor:
-        return self._chain.run(inputs)
+        return self.chain.run(inputs)
 
     def push(self, d_inputs: Tensor | None, tangents: Tangents) -> Tensor:
-        return self._chain.push(d_inputs, [(tangents[w], tangents[b]) for w, b in self._parameters])
+        return self.chain.push(d_inputs, [tangents[p] for p in self.chain.parameters])
 
     def pull(self, d_outputs: Tensor, gradients: ByParameter, to_inputs: bool) -> Tensor | None:
-        d_inputs, found = self._chain.pull(d_outputs, to_inputs)
-        for parameters, pair in zip(self._parameters, found, strict=True):
-            gradients.update(zip(parameters, pair, strict=True))
+        d_inputs, found = self.chain.pull(d_outputs, to_inputs)
+        gradients.update(zip(self.chain.parameters, found, strict=True))
         return d_inputs
 
 
@@ -169,20 +167,20 @@ class _Activation(Stage):
         return torch.ops.aten.threshold_backward.default(d_outputs, self._outputs, 0)
 
 
-class _AppendLogStd(Stage):
+class LogStdStage(Stage):
     def __init__(self, layer: AppendLogStd) -> None:
-        self._log_std = layer.log_std
+        self.log_std = layer.log_std
 
     def run(self, inputs: Tensor) -> Tensor:
-        return _beside(inputs, self._log_std)
+        return _beside(inputs, self.log_std)
 
     def push(self, d_inputs: Tensor | None, tangents: Tangents) -> Tensor:
         assert d_inputs is not None, "the means come from a layer with parameters"
-        return _beside(d_inputs, tangents[self._log_std])
+        return _beside(d_inputs, tangents[self.log_std])
 
     def pull(self, d_outputs: Tensor, gradients: ByParameter, to_inputs: bool) -> Tensor:
         d_means, d_log_std = d_outputs.chunk(2, -1)
-        gradients[self._log_std] = d_log_std.sum(0)
+        gradients[self.log_std] = d_log_std.sum(0)
         return d_means
 
 
@@ -288,6 +286,6 @@ _STAGES: dict[Any, Any] = {
     MaskedLinear: _Linear,
     nn.Tanh: _Activation,
     nn.ReLU: _Activation,
-    AppendLogStd: _AppendLogStd,
+    AppendLogStd: LogStdStage,
     ResettableLSTM: LSTMStage,
 }
