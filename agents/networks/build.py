@@ -9,6 +9,7 @@ from torch import nn
 from torchrl import data as specs
 from torchrl.envs import EnvBase
 
+from ..checks import check_count
 from ..masks.allocation import Allocation, random_masks, rescale_to_fan_in
 from ..masks.apply import apply_masks, maskable_weights
 from .families import FAMILIES, Family, Gaussian
@@ -27,6 +28,7 @@ def make_actor(
     hidden: Sequence[int] = (64, 64),
     memory: Memory = None,
     memory_layers: int = 1,
+    memory_span: int | None = None,
     channels: Sequence[int] = (),
     activation: Activation = "tanh",
     sparsity: float = 0.0,
@@ -41,6 +43,8 @@ def make_actor(
     Args:
         hidden: The width of each hidden layer.
         memory: With "lstm", the first hidden layer is an LSTM of `memory_layers` layers.
+        memory_span: The most steps over which the LSTM must remember. Its units then start with
+            time constants spread up to that, and without it forget within about 4 steps.
         channels: Circular convolutions that come first, for observations of shape [channel, ring].
         sparsity: The share of weights that a random static mask removes, spread by `allocation`.
         masks: Your own masks, which replace the random ones: a mapping from the names in
@@ -56,7 +60,9 @@ def make_actor(
             "state_dependent_std needs continuous actions, and this env's are discrete"
         )
     shape = observation_shape(env)
-    layers, width = _hidden_layers(shape, hidden, memory, memory_layers, channels, activation)
+    layers, width = _hidden_layers(
+        shape, hidden, memory, memory_layers, memory_span, channels, activation
+    )
     # Small outputs make the first policy the same in every state.
     head = _initialised(nn.Linear(width, 2 * size if computes_std else size), 0.01)
     if computes_std:
@@ -72,6 +78,7 @@ def make_critic(
     hidden: Sequence[int] = (64, 64),
     memory: Memory = None,
     memory_layers: int = 1,
+    memory_span: int | None = None,
     channels: Sequence[int] = (),
     activation: Activation = "tanh",
     sparsity: float = 0.0,
@@ -80,7 +87,9 @@ def make_critic(
 ) -> Critic:
     """A value function for `env`, on the env's device. The arguments are as in `make_actor`."""
     shape = observation_shape(env)
-    layers, width = _hidden_layers(shape, hidden, memory, memory_layers, channels, activation)
+    layers, width = _hidden_layers(
+        shape, hidden, memory, memory_layers, memory_span, channels, activation
+    )
     network = Network(shape, [*layers, _initialised(nn.Linear(width, 1), 1.0)], normalize)
     if sparsity != 0:
         _mask(network, sparsity, allocation, None)
@@ -128,6 +137,7 @@ def _hidden_layers(
     hidden: Sequence[int],
     memory: Memory,
     memory_layers: int,
+    memory_span: int | None,
     channels: Sequence[int],
     activation: Activation,
 ) -> tuple[list[nn.Module], int]:
@@ -138,6 +148,8 @@ def _hidden_layers(
         raise ValueError(f"memory must be 'lstm' or None, not {memory!r}")
     if memory and (not hidden or memory_layers < 1):
         raise ValueError("an LSTM needs a width in hidden, and memory_layers of at least 1")
+    if memory_span is not None:
+        check_count("memory_span", memory_span, 2)
     if activation not in _ACTIVATIONS:
         raise ValueError(f"activation must be tanh or relu, not {activation!r}")
     if channels and len(shape) != 2:
@@ -153,7 +165,7 @@ def _hidden_layers(
     width = math.prod(shape)
     for index, size in enumerate(hidden):
         if memory and index == 0:
-            layers.append(_remembering(ResettableLSTM(width, size, memory_layers)))
+            layers.append(_remembering(ResettableLSTM(width, size, memory_layers), memory_span))
         else:
             layers += [
                 _initialised(nn.Linear(width, size), math.sqrt(2)),
@@ -172,12 +184,20 @@ def _initialised(layer: Any, gain: float) -> Any:
     return layer
 
 
-def _remembering(lstm: ResettableLSTM) -> ResettableLSTM:
-    """Start with the forget gates mostly open, so that gradients reach far back."""
+@torch.no_grad()
+def _remembering(lstm: ResettableLSTM, span: int | None) -> ResettableLSTM:
+    """Start with the forget gates mostly open, so that gradients reach far back.
+
+    With a `span`, each unit starts as a running mean over up to that many steps (the chrono
+    initialisation of Tallec and Ollivier 2018).
+    """
     _initialised(lstm, 1.0)
     for layer in range(lstm.num_layers):
-        forget = lstm.get_parameter(f"bias_ih_l{layer}")[lstm.hidden_size : 2 * lstm.hidden_size]
-        nn.init.ones_(forget)
+        admit, forget, _, _ = lstm.get_parameter(f"bias_ih_l{layer}").chunk(4)
+        if span is None:
+            forget.fill_(1.0)
+        else:
+            admit.sub_(forget.uniform_(1, span - 1).log_())
     return lstm
 
 
