@@ -1,4 +1,4 @@
-"""An epoch of Adam steps on small feed-forward networks, with no torch call inside it.
+"""Epochs of Adam steps on small feed-forward networks, with no torch call between steps.
 
 At a minibatch of 64, torch's calls cost several times what the arithmetic does. So the weights and
 Adam's moments are copied into flat arrays, trained there by the kernels, and copied back. The
@@ -7,7 +7,7 @@ loops in `ppo.py` and `trpo.py` are the plain forms, and draw the same minibatch
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -17,61 +17,43 @@ from torch.optim import Adam, Optimizer
 from .kernels.adam import adam_step, clip_norm
 from .kernels.chain import joined, parted
 from .kernels.clipped import clipped_gradient_of_arrays
-from .kernels.launch import compiled_for
-from .networks.linearization import Linearization
-from .networks.stages import ChainStage, LogStdStage
+from .networks.on_arrays import ArrayNetwork
 from .objectives import CLIPPED_STATISTICS, fits_kernel
-from .steps import Choices, Steps, is_built_in, is_recurrent, shuffled
+from .steps import Choices, Steps, is_built_in, shuffled
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _KL = CLIPPED_STATISTICS.index("kl")
 
 
-class _Network:
-    """A chain of small layers and perhaps a log σ, with its share of the flat arrays."""
+class _Trained(NamedTuple):
+    """A network, with its share of the flat arrays."""
 
+    network: ArrayNetwork
     weights: np.ndarray
     gradient: np.ndarray
 
-    def __init__(self, linearization: Linearization) -> None:
-        first, *rest = linearization.stages
-        assert isinstance(first, ChainStage)
-        self._chain, self._prepared = first.chain, linearization.prepared
-        log_std = [stage.log_std for stage in rest if isinstance(stage, LogStdStage)]
-        self.parameters = [*first.chain.parameters, *log_std]
-        self._has_log_std = bool(log_std)
-
     def inputs(self, steps: Steps) -> np.ndarray:
-        return self._prepared(steps["observation"].flatten(0, 1)).numpy()
+        return self.network.inputs(steps["observation"].flatten(0, 1))
 
     def forward(self, x: np.ndarray) -> np.ndarray:
-        self._chain.set_weights(self.weights[: self._chain.size])
-        means = self._chain.forward(x)
-        if not self._has_log_std:
-            return means
-        outputs = np.empty((len(x), 2, means.shape[1]), np.float32)
-        outputs[:, 0], outputs[:, 1] = means, self.weights[self._chain.size :]
-        return outputs.reshape(len(x), -1)
+        self.network.set_weights(self.weights)
+        return self.network.forward(x)
 
-    def backward(self, d: np.ndarray) -> None:
-        if self._has_log_std:
-            size = d.shape[1] // 2
-            np.add.reduce(d[:, size:], out=self.gradient[self._chain.size :])
-            d = np.ascontiguousarray(d[:, :size])
-        self._chain.backward(d, self.gradient[: self._chain.size])
+    def backward(self, d_outputs: np.ndarray) -> None:
+        self.network.backward(d_outputs, self.gradient)
 
     def regress(self, x: np.ndarray, target: np.ndarray, weight: float) -> float:
         """Find the gradient of `weight` × the mean squared error, and return that error."""
         error = self.forward(x)[:, 0] - target
         self.backward((error * np.float32(2 * weight / len(x)))[:, None])
-        return float(np.vdot(error, error)) / len(x)
+        return float(np.square(error).sum()) / len(x)
 
 
-class FlatEpoch:
-    """Serves for one call of `ppo` or `critic`, after which the optimiser holds the results."""
+class FlatEpochs:
+    """Serves for one update. `ppo` and `critic` run an epoch, and copy its results back."""
 
-    def __init__(self, optimizer: Optimizer, networks: Sequence[_Network]) -> None:
-        self._networks, group = networks, optimizer.param_groups[0]
+    def __init__(self, optimizer: Optimizer, networks: Sequence[ArrayNetwork]) -> None:
+        group = optimizer.param_groups[0]
         self._parameters = [p for network in networks for p in network.parameters]
         self._states = [optimizer.state[p] for p in self._parameters]
         self._tensors = [self._parameters, *([s[key] for s in self._states] for key in _MOMENTS)]
@@ -79,10 +61,10 @@ class FlatEpoch:
         self._gradient, self._step = np.empty_like(self._arrays[0]), float(self._states[0]["step"])
         settings = group["lr"], *group["betas"], group["eps"], group["weight_decay"]
         self._settings, end = tuple(map(float, settings)), 0
+        self._networks: list[_Trained] = []
         for network in networks:
-            start, end = end, end + sum(p.numel() for p in network.parameters)
-            network.weights = self._arrays[0][start:end]
-            network.gradient = self._gradient[start:end]
+            part = slice(end, end := end + sum(p.numel() for p in network.parameters))
+            self._networks.append(_Trained(network, self._arrays[0][part], self._gradient[part]))
 
     @classmethod
     def of(cls, optimizer: Optimizer, steps: Steps, *modules: Any) -> Self | None:
@@ -91,17 +73,11 @@ class FlatEpoch:
             return None
         networks = []
         for module in modules:
-            if not is_built_in(module) or is_recurrent(module):
+            network = ArrayNetwork.of(module.network) if is_built_in(module) else None
+            fits = not hasattr(module, "family") or fits_kernel(module.family, steps["action"])
+            if network is None or not fits:
                 return None
-            if not compiled_for(module.network.like):
-                return None
-            linearization = Linearization(module.network)
-            kinds = [type(stage) for stage in linearization.stages]
-            if kinds not in ([ChainStage], [ChainStage, LogStdStage]):
-                return None
-            if hasattr(module, "family") and not fits_kernel(module.family, steps["action"]):
-                return None
-            networks.append(_Network(linearization))
+            networks.append(network)
         held = optimizer.param_groups[0]["params"]
         if [id(p) for p in held] != [id(p) for n in networks for p in n.parameters]:
             return None

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from .agent import Agent, Metrics, apply_gradients, as_floats, gradients_of
 from .checks import check_count, check_number
-from .flat import FlatEpoch
+from .flat import FlatEpochs
 from .networks.linearization import Linearization
 from .networks.stages import ByParameter
 from .objectives import CLIPPED_STATISTICS, clipped_gradient, clipped_loss
@@ -92,11 +92,12 @@ class PPO(Agent):
         if self._decay:
             self._decay_rates(progress)
 
+        flat = FlatEpochs.of(self.optimizers[0], steps, self.actor, self.critic)
         records, norms = [], []
         for epoch in range(self._epochs):
             if epoch == 0 or self._recompute:
                 self._estimate(steps, self._gae_lambda, self._lag_ratio(steps), again=epoch > 0)
-            seen, taken = self._epoch(steps, is_first=epoch == 0)
+            seen, taken = self._epoch(steps, flat, is_first=epoch == 0)
             records.append(seen)
             norms.append(taken)
             if len(taken) < len(seen):  # it passed max_kl
@@ -113,10 +114,12 @@ class PPO(Agent):
         rate = self.optimizers[0].param_groups[0]["lr"]
         return {**metrics, "learning_rate": rate, "gradient_steps": sum(map(len, norms))}
 
-    def _epoch(self, steps: Steps, is_first: bool) -> tuple[Tensor, Tensor]:
+    def _epoch(
+        self, steps: Steps, flat: FlatEpochs | None, is_first: bool
+    ) -> tuple[Tensor, Tensor]:
         """Each minibatch's statistics and value loss, and the gradient norm of each step taken."""
         optimizer, size, max_kl = self.optimizers[0], self._minibatch_size, self._max_kl
-        if flat := FlatEpoch.of(optimizer, steps, self.actor, self.critic):
+        if flat is not None:
             loss = self._clip, self._entropy_weight, self._value_weight
             return flat.ppo(steps, size, loss, self._max_grad_norm, max_kl, is_first)
 

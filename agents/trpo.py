@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from .agent import Agent, Metrics, apply_gradients, as_floats
 from .checks import check_count, check_number
-from .flat import FlatEpoch
+from .flat import FlatEpochs
 from .natural.fisher import Fisher, LinearizedFisher, flatten
 from .natural.trust_region import TrustRegion, TrustRegionStep, search
 from .networks.linearization import Linearization
@@ -108,18 +108,18 @@ class TRPO(Agent):
         return {name: value for name, value in metrics.items() if value is not None}
 
     def _fit_critic(self, steps: Steps) -> Tensor:
+        epochs, size = range(self._critic_epochs), self._minibatch_size
+        if flat := FlatEpochs.of(self.optimizers[0], steps, self.critic):
+            return torch.cat([flat.critic(steps, size) for _ in epochs]).mean()
         wanted = {*self.critic.in_keys, "target", "keep", "done"}
         needed = {key: value for key, value in steps.items() if key in wanted}
         losses = []
-        for _ in range(self._critic_epochs):
-            if flat := FlatEpoch.of(self.optimizers[0], needed, self.critic):
-                losses.append(flat.critic(needed, self._minibatch_size))
-                continue
-            for minibatch in minibatches(needed, self._minibatch_size, is_recurrent(self.critic)):
+        for _ in epochs:
+            for minibatch in minibatches(needed, size, is_recurrent(self.critic)):
                 gradients, loss = self._critic_gradients(minibatch)
                 apply_gradients(self.optimizers[0], gradients, None)
-                losses.append(loss.view(1))
-        return torch.cat(losses).mean()
+                losses.append(loss)
+        return torch.stack(losses).mean()
 
     def _improve_actor(self, steps: Steps, region: TrustRegion) -> TrustRegionStep:
         actor, made, sample = self.actor, choices(self.actor, steps), self._fisher_sample(steps)

@@ -8,11 +8,13 @@ import gymnasium as gym
 import numpy as np
 import torch
 from gymnasium import spaces
+from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from gymnasium.envs.registration import EnvSpec
 from torch import Tensor
 from torchrl.data import Bounded, Categorical, TensorSpec
 
 from .base import BatchedEnv, Tensors
+from .gym_cartpole import CartPoles
 from .gym_copies import Copies, Native, Separate, vectorised
 from .gym_locomotion import Locomotion
 
@@ -58,12 +60,12 @@ class GymEnv(BatchedEnv):
 
     def raw_reset(self, which: Tensor | None = None) -> Tensors:
         chosen = np.ones(self.num_envs, bool) if which is None else which.cpu().numpy()[:, 0].copy()
-        if chosen.any():
+        if np.count_nonzero(chosen):
             try:
                 self._copies.reset(chosen, self._observation)
             except Exception as error:
                 raise self._failure(error, "resetting before") from error
-        return self._entries(is_init=chosen, success=np.zeros_like(chosen))
+        return self._entries(is_init=chosen, success=np.zeros(self.num_envs, bool))
 
     def raw_step(self, action: Tensor) -> Tensors:
         space, values = self._copies.action_space, action.cpu().numpy()
@@ -83,7 +85,7 @@ class GymEnv(BatchedEnv):
             raise self._failure(error, "at") from error
         self._steps += 1
         return self._entries(
-            is_init=np.zeros_like(success),
+            is_init=np.zeros(self.num_envs, bool),
             success=success,
             reward=reward,
             terminated=terminated,
@@ -129,7 +131,7 @@ def make_copies(id: str, count: int, settings: dict[str, Any]) -> tuple[Copies, 
     spec = gym.spec(first.unwrapped.spec.id)  # pyright: ignore[reportOptionalMemberAccess]
     if (native := vectorised(spec, first, count, settings)) is not None:
         first.close()
-        return Native(native), spec
+        return (CartPoles if type(native) is CartPoleVectorEnv else Native)(native), spec
     envs = [first, *(gym.make(id, **settings) for _ in range(count - 1))]
     return (Locomotion if Locomotion.serves(first) else Separate)(envs), spec
 

@@ -50,7 +50,8 @@ def vectorised(spec: EnvSpec, one: gym.Env, count: int, settings: Any) -> Vector
     except (gym.error.Error, TypeError):  # it lacks a setting or wrapper that single copies take
         return None
     mode = native.metadata.get("autoreset_mode")
-    if type(native) is CartPoleVectorEnv or mode == AutoresetMode.DISABLED:
+    is_cartpole = type(native) is CartPoleVectorEnv and not settings.get("sutton_barto_reward")
+    if is_cartpole or mode == AutoresetMode.DISABLED:
         return native
     native.close()
     return None
@@ -98,11 +99,6 @@ class Native(Copies):
         if which.all():
             seed, self.seeds[0] = self.seeds[0], None
             observation[:] = env.reset(seed=seed)[0]
-        elif isinstance(env, CartPoleVectorEnv):
-            # It has no partial reset, so this does early what its next step would do.
-            starts = env.np_random.uniform(env.low, env.high, (4, which.sum()))
-            env.state[:, which], env.steps[which], env.prev_done[which] = starts, 0, False  # pyright: ignore[reportOptionalSubscript]
-            observation[which] = starts.T
         else:
             observation[which] = env.reset(options={"reset_mask": which})[0][which]
 

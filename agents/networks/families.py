@@ -4,13 +4,19 @@ The outputs are [means, log σ] for a Gaussian, and logits for a categorical dis
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch import distributions as D
 from torch.nn import functional as F
 from torchrl.modules import IndependentNormal
+
+from ..kernels.sampling import categorical_actions, gaussian_actions
+
+Sampler = Callable[[np.ndarray], Tensor]
 
 
 def _exp(columns: Tensor) -> Tensor:
@@ -30,6 +36,10 @@ class Family(ABC):
     @abstractmethod
     def act(self, outputs: Tensor, deterministic: bool) -> Tensor:
         """The likeliest action, or a sample that takes the same random draws as TorchRL's."""
+
+    @abstractmethod
+    def sampler(self, envs: int, outputs: int) -> Sampler:
+        """`act` for float32 arrays of that shape, compiled, with the same random draws."""
 
     @abstractmethod
     def metric(self, outputs: Tensor, tangent: Tensor) -> Tensor:
@@ -60,6 +70,17 @@ class Gaussian(Family):
             return mean
         return torch.addcmul(mean, mean.new_empty(mean.shape).normal_(), _exp(log_std))
 
+    def sampler(self, envs: int, outputs: int) -> Sampler:
+        noise = np.empty((envs, outputs // 2), np.float32)
+        draw = torch.from_numpy(noise).normal_
+
+        def sample(values: np.ndarray) -> Tensor:
+            draw()
+            gaussian_actions(values, noise, actions := np.empty_like(noise))
+            return torch.from_numpy(actions)
+
+        return sample
+
     def metric(self, outputs: Tensor, tangent: Tensor) -> Tensor:
         d_mean, d_log_std = tangent.chunk(2, -1)
         return torch.cat([d_mean * (-2 * outputs.chunk(2, -1)[1]).exp(), 2 * d_log_std], -1)
@@ -78,6 +99,17 @@ class Categorical(Family):
             return outputs.argmax(-1)
         # The exponential race behind torch.multinomial, without its checks.
         return (outputs.softmax(-1) / outputs.new_empty(outputs.shape).exponential_()).argmax(-1)
+
+    def sampler(self, envs: int, outputs: int) -> Sampler:
+        noise = np.empty((envs, outputs), np.float32)
+        draw = torch.from_numpy(noise).exponential_
+
+        def sample(values: np.ndarray) -> Tensor:
+            draw()
+            categorical_actions(values, noise, actions := np.empty(envs, np.int64))
+            return torch.from_numpy(actions)
+
+        return sample
 
     def metric(self, outputs: Tensor, tangent: Tensor) -> Tensor:
         p = outputs.softmax(-1)
@@ -105,6 +137,10 @@ class OneHot(Categorical):
 
     def act(self, outputs: Tensor, deterministic: bool) -> Tensor:
         return F.one_hot(super().act(outputs, deterministic), outputs.shape[-1])
+
+    def sampler(self, envs: int, outputs: int) -> Sampler:
+        choose = super().sampler(envs, outputs)
+        return lambda values: F.one_hot(choose(values), outputs)
 
 
 FAMILIES = {family.name: family for family in (Gaussian(), Categorical(), OneHot())}

@@ -1,6 +1,7 @@
 """A `Network` as TorchRL sees it: an actor or a critic that reads and writes TensorDicts."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any, cast
 
 import torch
@@ -9,10 +10,12 @@ from tensordict.nn import TensorDictModule, TensorDictModuleBase
 from torch import Tensor
 from torchrl.modules import ProbabilisticActor, recurrent_mode
 
+from ..kernels.launch import compiled_for
 from . import relay
-from .families import Family, Gaussian
+from .families import Family
 from .linearization import Linearization
-from .network import AppendLogStd, Network
+from .network import Network
+from .on_arrays import ArrayNetwork
 from .recurrent import State
 
 LOG_PROB_KEY = "action_log_prob"
@@ -50,29 +53,26 @@ class Actor(ProbabilisticActor):
 
     def stepper(self, deterministic: bool = False) -> Act:
         """A function that acts without autograd. It is valid until the weights next change."""
-        network, family = Linearization(self.network, differentiable=False), self.family
+        family, sampler = self.family, cache(self.family.sampler)
+        if not deterministic and (small := ArrayNetwork.of(self.network)):
+
+            def act_on_arrays(observation: Tensor, state: State) -> tuple[Tensor, Tensor, State]:
+                outputs = small.forward(small.inputs(observation))
+                return sampler(*outputs.shape)(outputs), torch.from_numpy(outputs), state
+
+            return act_on_arrays
+        network = Linearization(self.network, differentiable=False)
 
         def act(observation: Tensor, state: State) -> tuple[Tensor, Tensor, State]:
             outputs = network.step(observation, state)
-            return family.act(outputs, deterministic), outputs, network.state
+            if deterministic or not compiled_for(outputs):
+                return family.act(outputs, deterministic), outputs, network.state
+            return sampler(*outputs.shape)(outputs.numpy()), outputs, network.state
 
-        last = self.network.layers[-1]
-        if deterministic or type(last) is not AppendLogStd or last._forward_hooks:
-            return act
-        # σ is the same at every step, so the outputs stay the means until `policy_entries`.
-        network.stages.pop()
-        std = last.log_std.detach().exp()
-
-        def act_with_fixed_std(observation: Tensor, state: State) -> tuple[Tensor, Tensor, State]:
-            mean = network.step(observation, state)
-            return torch.addcmul(mean, torch.randn_like(mean), std), mean, network.state
-
-        return act_with_fixed_std
+        return act
 
     def policy_entries(self, outputs: Tensor, actions: Tensor) -> dict[str, Tensor]:
         """What calling the actor would have written beside these actions."""
-        if outputs.shape == actions.shape and isinstance(self.family, Gaussian):
-            outputs = self.network.layers[-1](outputs)
         log_prob = self.family.distribution(outputs).log_prob(actions)
         return {**self.family.parameters(outputs), LOG_PROB_KEY: log_prob}
 

@@ -13,8 +13,8 @@ from sparsefly.agents.kernels import launch
 
 @pytest.fixture
 def flat_epochs(monkeypatch):
-    made, store = [], flat.FlatEpoch._store
-    monkeypatch.setattr(flat.FlatEpoch, "_store", lambda self: made.append(store(self)))
+    made, store = [], flat.FlatEpochs._store
+    monkeypatch.setattr(flat.FlatEpochs, "_store", lambda self: made.append(store(self)))
     return made
 
 
@@ -68,7 +68,8 @@ def test_an_optimiser_that_was_changed_takes_its_own_steps(flat_epochs, change):
     env = Toy()
     agent = PPO(make_actor(env), make_critic(env))
     change(agent.optimizers[0])
-    assert agent.update(later_batch(env, agent.actor))["gradient_steps"] == 16
+    for _ in range(2):  # the first update always makes Adam's state the plain way
+        assert agent.update(later_batch(env, agent.actor))["gradient_steps"] == 16
     assert not flat_epochs
 
 
