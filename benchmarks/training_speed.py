@@ -8,9 +8,18 @@ import argparse
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 
 import torch
-from contenders import Iteration, Workload, sparsefly, stable_baselines, stock_torchrl
+from contenders import (
+    Clock,
+    Iteration,
+    Workload,
+    env_alone,
+    sparsefly,
+    stable_baselines,
+    stock_torchrl,
+)
 
 WORKLOADS = {
     "plume": Workload("plume", 16, 512, 2048, 2),
@@ -23,30 +32,38 @@ WORKLOADS = {
 }
 
 
-def dense(load: Workload) -> Iteration:
-    return sparsefly(load._replace(sparsity=0.0))
-
-
-def contenders(load: Workload) -> list[Callable[[Workload], Iteration]]:
+def contenders(load: Workload) -> dict[str, Callable[[Clock], Iteration]]:
+    found = {"sparsefly": partial(sparsefly, load)}
     if load.sparsity:
-        return [sparsefly, dense]
-    peers = [] if load.env == "plume" else [stable_baselines]
-    return [sparsefly, *peers, *([stock_torchrl] if load.algorithm == "ppo" else [])]
+        return found | {"dense": partial(sparsefly, load._replace(sparsity=0.0))}
+    if load.env != "plume":
+        for kind in ("batched", "dummy", "subprocess"):
+            found[f"SB3, {kind}"] = partial(stable_baselines, load, vectorisation=kind)
+    if load.algorithm == "ppo":
+        found["stock TorchRL"] = partial(stock_torchrl, load)
+    return found | {"env alone": partial(env_alone, load)}
 
 
-def race(load: Workload, rounds: int) -> str:
+def race(load: Workload, rounds: int) -> None:
     torch.manual_seed(0)
-    runs = {build.__name__: build(load) for build in contenders(load)}
-    seconds: dict[str, list[float]] = {name: [] for name in runs}
+    clock, frames = Clock(), load.envs * load.steps
+    runs = {name: build(clock) for name, build in contenders(load).items()}
+    laps: dict[str, list[tuple[float, float, float]]] = {name: [] for name in runs}
     for _ in range(rounds + 1):
         for name, iteration in runs.items():
+            clock.clear()
             started = time.perf_counter()
             iteration()
-            seconds[name].append(time.perf_counter() - started)
-    rates = {n: load.envs * load.steps / statistics.median(s[1:]) for n, s in seconds.items()}
-    ours = rates.pop("sparsefly")
-    others = (f"{name} {rate:,.0f} ({ours / rate:.1f}x)" for name, rate in rates.items())
-    return " | ".join([f"sparsefly {ours:,.0f}", *others])
+            total = clock["env"] if name == "env alone" else time.perf_counter() - started
+            laps[name].append((total, clock["env"], clock["collect"] or total))
+    medians = {n: list(map(statistics.median, zip(*t[1:], strict=True))) for n, t in laps.items()}
+    print(
+        f"{'':16}{'frames/s':>11}{'our lead':>9}{'env':>8}{'policy':>8}{'update':>8}  (µs a frame)"
+    )
+    for name, (total, env, collect) in medians.items():
+        split = "".join(f"{1e6 * t / frames:8.1f}" for t in (env, collect - env, total - collect))
+        lead = total / medians["sparsefly"][0]
+        print(f"{name:16}{frames / total:11,.0f}{lead:8.1f}×{split}", flush=True)
 
 
 def main() -> None:
@@ -58,7 +75,8 @@ def main() -> None:
     for name in options.workload:
         for threads in options.threads:
             torch.set_num_threads(threads)
-            print(f"{name}, {threads} threads: {race(WORKLOADS[name], options.rounds)}", flush=True)
+            print(f"\n{name}, threads: {threads}")
+            race(WORKLOADS[name], options.rounds)
 
 
 if __name__ == "__main__":
