@@ -13,10 +13,22 @@ from numba import prange
 from torch import Tensor
 
 from .launch import Threaded, inlined, kernel, share
-from .simd import LANES, load, load_splat, multiply_add, splat, store, sum_lanes
+from .simd import (
+    LANES,
+    add_sums_8x8,
+    load,
+    load_first,
+    load_splat,
+    multiply_add,
+    splat,
+    store,
+    store_folded,
+    sum_lanes,
+)
 from .sparse_layout import BLOCK, WIDE, Runs, pack, tile_width, unpack
 
 _SPARSE_COST = 4  # of a multiply-add here, in dense ones
+_WAITING = 64  # edges whose lanes are summed together
 
 
 def multiply(runs: Runs, values: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
@@ -35,7 +47,7 @@ def correlate(runs: Runs, grad: Tensor, x: Tensor) -> Tensor:
     """The entries of gradᵀ x at the edges of `runs`."""
     sums = x.new_zeros(runs.edges)
     operands = *_strided(grad), *_strided(x), len(x), runs.height
-    _correlate(_work(runs, x), *runs.indices, *operands, sums.numpy(), _scratch(x))
+    _correlate(_work(runs, x), *runs.indices, *operands, sums.numpy(), _scratch(x, _WAITING))
     return sums if runs.order is None else put(sums, runs.order, torch.empty_like(sums))
 
 
@@ -75,9 +87,10 @@ def _work(runs: Runs, x: Tensor) -> int:
     return _SPARSE_COST * (runs.edges + 4 * (runs.height + x.shape[1])) * max(len(x), 4)
 
 
-def _scratch(x: Tensor) -> Any:
-    """For each thread, a tile of the input and then a block of the output. Torch aligns it."""
-    return x.new_empty(torch.get_num_threads(), x.shape[1] + BLOCK, tile_width(len(x))).numpy()
+def _scratch(x: Tensor, spare: int = 0) -> Any:
+    """For each thread, a tile of the input, a block of rows and spare ones. Torch aligns it."""
+    rows = x.shape[1] + BLOCK + spare
+    return x.new_empty(torch.get_num_threads(), rows, tile_width(len(x))).numpy()
 
 
 @kernel
@@ -129,21 +142,34 @@ def _multiply_block(
 
 @kernel
 def _correlate_block(
-    begin: int, end: int, rows: Any, starts: Any, columns: Any, tile: Any, block: Any, out: Any
-) -> None:
-    zero = splat(0.0)
-    if tile.shape[1] == WIDE:
-        for run in range(begin, end):
+    begin: int, end: int, rows: Any, starts: Any, columns: Any, tile: Any, block: Any,
+    lanes: Any, out: Any,
+) -> None:  # fmt: skip
+    """Summing an edge's lanes at once would hold up the next edges, so they wait in `lanes`."""
+    zero, summed = splat(0.0), np.intp(starts[begin])
+    for run in range(begin, end):
+        if tile.shape[1] == WIDE:
             a, b, c, d = _load_wide(block, rows[run] * WIDE)
-            for edge in range(starts[run], starts[run + 1]):
-                p, q, r, s = _load_wide(tile, columns[edge] * WIDE)
-                half = multiply_add(b, q, multiply_add(a, p, zero))
-                out[edge] += sum_lanes(multiply_add(d, s, multiply_add(c, r, half)))
-    else:
-        for run in range(begin, end):
-            a = load(block, rows[run] * LANES)
-            for edge in range(starts[run], starts[run + 1]):
-                out[edge] += sum_lanes(multiply_add(a, load(tile, columns[edge] * LANES), zero))
+        else:
+            a = b = c = d = load(block, rows[run] * LANES)
+        edge, stop = np.intp(starts[run]), np.intp(starts[run + 1])
+        while edge < stop:
+            last = min(stop, summed + _WAITING)
+            for e in range(np.uintp(edge), np.uintp(last)):
+                if tile.shape[1] == WIDE:
+                    p, q, r, s = _load_wide(tile, columns[e] * WIDE)
+                    dot = multiply_add(b, q, multiply_add(a, p, zero))
+                    dot = multiply_add(d, s, multiply_add(c, r, dot))
+                else:
+                    dot = multiply_add(a, load(tile, columns[e] * LANES), zero)
+                store_folded(lanes, 8 * (np.intp(e) - summed), dot)
+            edge = last
+            if edge == summed + _WAITING:
+                for i in range(0, _WAITING, 8):
+                    add_sums_8x8(lanes, 8 * i, out, summed + i)
+                summed = edge
+    for i in range(np.intp(starts[end]) - summed):
+        out[summed + i] += sum_lanes(load_first(lanes, 8 * i, 8))
 
 
 @inlined
@@ -226,8 +252,9 @@ def _correlate(
 ) -> None:
     # Threads split the rows, never the batch, so each sum has one order.
     for part in prange(parts):
-        features, width = scratch.shape[1] - BLOCK, scratch.shape[2]
+        features, width = scratch.shape[1] - BLOCK - _WAITING, scratch.shape[2]
         tile, block = scratch[part, :features], scratch[part, features:]
+        lanes = scratch[part, features + BLOCK :]
         begin, end = share(len(blocks) - 1, 1, np.intp(part), parts)
         for sample in range(0, samples if begin < end else 0, width):
             pack(x, x_turned, sample, np.intp(0), features, tile)
@@ -235,4 +262,4 @@ def _correlate(
                 first = index * BLOCK
                 pack(grad, grad_turned, sample, first, min(BLOCK, outputs - first), block)
                 start, stop = blocks[index], blocks[index + 1]
-                _correlate_block(start, stop, rows, starts, columns, tile, block, out)
+                _correlate_block(start, stop, rows, starts, columns, tile, block, lanes, out)

@@ -18,8 +18,10 @@ def sparse_linear(pattern: Pattern, weights: Tensor, input: Tensor, bias: Tensor
             f"but the input has shape {tuple(input.shape)}"
         )
     x = input if input.ndim == 2 else input.reshape(-1, pattern.in_features)
-    values = _run(_Move, pattern, weights) if weights.ndim == 2 else weights
-    out = _run(_Product, pattern, values, x, None, bias)
+    if _is_reverse_mode_only(weights, x, bias):
+        out = _Layer.apply(pattern, weights, x, bias)
+    else:
+        out = _run(_Product, pattern, _values(pattern, weights), x, None, bias)
     return out if input.ndim == 2 else out.view(*input.shape[:-1], pattern.out_features)
 
 
@@ -50,6 +52,29 @@ def is_traced(input: Tensor) -> bool:
 def is_unwrapped(tensor: Tensor) -> bool:
     """False for the stand-ins that `torch.func` passes, which have no memory of their own."""
     return torch.func.debug_unwrap(tensor) is tensor
+
+
+class _Layer(torch.autograd.Function):
+    """The whole layer as one node, for plain training, where a node costs as much as a product."""
+
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> Tensor:
+        ctx.pattern, weights, x, bias = args
+        values = ctx.pattern.gather(weights) if weights.ndim == 2 else None
+        ctx.save_for_backward(weights, x, values)
+        return ctx.pattern.forward(weights if values is None else values, x, bias)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
+        (grad,), (weights, x, values), pattern = cotangents, ctx.saved_tensors, ctx.pattern
+        _, to_weights, to_x, to_bias = ctx.needs_input_grad
+        if values is None or torch.is_grad_enabled():  # a higher order must reach the weights
+            values = _values(pattern, weights)
+        dx = _run(_Product, pattern, values, None, grad, None) if to_x else None
+        d_values = _run(_Product, pattern, None, x, grad, None) if to_weights else None
+        if d_values is not None and weights.ndim == 2:
+            d_values = _run(_Move, pattern, d_values)
+        return None, d_values, dx, grad.sum(0) if to_bias else None
 
 
 class _Move(torch.autograd.Function):
@@ -151,23 +176,34 @@ class _Product(torch.autograd.Function):
         return out.unflatten(0, batch.shape[:2]), 0
 
 
+def _values(pattern: Pattern, weights: Tensor) -> Tensor:
+    return _run(_Move, pattern, weights) if weights.ndim == 2 else weights
+
+
+def _is_reverse_mode_only(*operands: Tensor | None) -> bool:
+    tensors = [operand for operand in operands if operand is not None]
+    wanted = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    return wanted and all(map(_is_plain, tensors))
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    """Whether it has no tangent, and no transform is under way."""
+    return (
+        not (torch._C._are_functorch_transforms_active() or is_legacy_batchedtensor(tensor))
+        and is_unwrapped(tensor)
+        and forward_ad.unpack_dual(tensor).tangent is None
+    )
+
+
 def _run(function: Any, *args: Any) -> Tensor:
     tensors = [arg for arg in args if isinstance(arg, Tensor)]
     # `is_grads_batched` uses an older vmap, which takes no rule from a Function.
     if any(map(is_legacy_batchedtensor, tensors)):
         return function.indexed(*args)
     # On a small batch, `apply` takes longer than the product.
-    if torch._C._are_functorch_transforms_active() or any(map(_is_tracked, tensors)):
+    if any((t.requires_grad and torch.is_grad_enabled()) or not _is_plain(t) for t in tensors):
         return function.apply(*args)
     return function.forward(*args)
-
-
-def _is_tracked(tensor: Tensor) -> bool:
-    return (
-        (tensor.requires_grad and torch.is_grad_enabled())
-        or not is_unwrapped(tensor)
-        or forward_ad.unpack_dual(tensor).tangent is not None
-    )
 
 
 def _one_by_one(function: Any, count: int, in_dims: Any, args: tuple[Any, ...]) -> Tensor:
