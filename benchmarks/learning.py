@@ -18,8 +18,6 @@ from typing import Any
 from studies import Case, studies
 from study_plots import PLOTS
 
-SEEDS = (10, 11, 12)  # tuning used seeds below 10
-
 Result = dict[str, Any]
 
 
@@ -30,12 +28,16 @@ def train(case: Case, seed: int, alone: bool) -> Result:
     from sparsefly.training.experiment import build_trainer, resolve
 
     config = resolve([*case.arguments.split(), f"seed={seed}", *([] if alone else ["threads=1"])])
+    if case.peer:
+        from peer_returns import peer_result
+
+        return {"arguments": case.key, "seed": seed, "seconds": None, **peer_result(config)}
     trainer = build_trainer(config)
     for stats in trainer.iterate(config["total_frames"]):
         last = stats
     score = trainer.evaluate()
     result = {
-        "arguments": case.arguments,
+        "arguments": case.key,
         "seed": seed,
         "frames": last.frames,
         "sparsity": last.actor_sparsity,
@@ -55,8 +57,8 @@ def run_missing(cases: dict[str, Case], store: Path, jobs: int, timed: bool) -> 
     wanted = [
         (case, seed)
         for case in cases.values()
-        for seed in SEEDS
-        if (case.timed and seed == SEEDS[0]) == timed and (case.arguments, seed) not in done
+        for seed in case.seeds
+        if (case.timed and seed == case.seeds[0]) == timed and (case.key, seed) not in done
     ]
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(
@@ -78,6 +80,9 @@ def describe(label: str, case: Case, results: list[Result]) -> str:
             scores = [result[key] for result in results]
             each = " ".join(f"{score:.4g}" for score in scores)
             parts.append(f"{key} {statistics.median(scores):.4g} ({each})")
+    if results[0]["success"] is None and len(results) > 1:
+        returns = [result["return"] for result in results]
+        parts.append(f"mean {statistics.mean(returns):.0f} ± {statistics.stdev(returns):.0f}")
     parts += [f"{result['seconds']:.0f} s" for result in results if result["seconds"]]
     return " | ".join(parts)
 
@@ -97,10 +102,10 @@ def main() -> None:
             run_missing(cases, store, options.jobs, kind == "timed")
         stored = sorted(read(store), key=lambda result: result["seed"])
         results = {
-            label: [result for result in stored if result["arguments"] == case.arguments]
+            label: [result for result in stored if result["arguments"] == case.key]
             for label, case in cases.items()
         }
-        print(f"{name}: median (seeds {SEEDS})")
+        print(f"{name}: median (each seed)")
         for label, case in cases.items():
             if results[label]:
                 print(describe(label, case, results[label]), flush=True)

@@ -1,11 +1,14 @@
 """The learning experiments that `learning.py` runs: for each, labelled command lines."""
 
+import itertools
 import math
 from typing import NamedTuple
 
+SEEDS = (10, 11, 12)  # tuning used seeds below 10
 WINDS = ("constant", "sparse", "sparser", "switch_once", "switch_many")
 SPARSITIES = (0.5, 0.8, 0.9, 0.95)
 DELAYS = (0, 1, 2, 4, 8, 16, 32)
+MUJOCO = {"HalfCheetah-v5": (17, 6), "Hopper-v5": (11, 3), "Walker2d-v5": (17, 6)}  # in, out
 
 _CARTPOLE = "env=gym env.id=CartPole-v1"
 _HIDDEN_VELOCITIES = (
@@ -21,13 +24,33 @@ class Case(NamedTuple):
     arguments: str
     timed: bool = False  # the first seed runs by itself, on all cores, and its time is reported
     winds: tuple[str, ...] = ()  # further regimes in which to score the policy
+    peer: bool = False  # Stable-Baselines3 trains it
+    seeds: tuple[int, ...] = SEEDS
+
+    @property
+    def key(self) -> str:
+        return f"peer {self.arguments}" if self.peer else self.arguments
 
 
-def _narrow(sparsity: float) -> str:
-    """A dense 9-h-h-2 actor with at least as many weights as the sparse 9-64-64-2 one keeps."""
-    active = (1 - sparsity) * (11 * 64 + 64 * 64)
-    width = math.ceil((math.sqrt(121 + 4 * active) - 11) / 2)
-    return f"agent=ppo actor.hidden=[{width},{width}]"
+def _narrow(sparsity: float, inputs: int = 9, outputs: int = 2) -> str:
+    """A dense actor with at least as many weights as a sparse one of 64 × 64 units keeps."""
+    ends = inputs + outputs
+    active = (1 - sparsity) * (ends * 64 + 64 * 64)
+    width = math.ceil((math.sqrt(ends**2 + 4 * active) - ends) / 2)
+    return f"actor.hidden=[{width},{width}]"
+
+
+def _mujoco() -> dict[str, Case]:
+    cases = {}
+    for agent, (task, sizes) in itertools.product(("ppo", "trpo"), MUJOCO.items()):
+        env = f"env=gym env.id={task}"
+        cases |= {
+            f"{agent}, {task}, dense": Case(f"agent={agent} {env}"),
+            f"{agent}, {task}, sparse": Case(f"agent=sparse_{agent} {env}"),
+            f"{agent}, {task}, narrow": Case(f"agent={agent} {env} {_narrow(0.9, *sizes)}"),
+            f"{agent}, {task}, peer": Case(f"agent={agent} {env}", peer=True),
+        }
+    return cases
 
 
 def _sparsity() -> dict[str, Case]:
@@ -37,7 +60,7 @@ def _sparsity() -> dict[str, Case]:
         for label, method in methods.items():
             arguments = f"agent=ppo sparsity={sparsity} pruning.method={method} {_SHORT_PLUME}"
             cases[f"{label} {sparsity}"] = Case(arguments)
-        cases[f"narrow dense {sparsity}"] = Case(f"{_narrow(sparsity)} {_SHORT_PLUME}")
+        cases[f"narrow dense {sparsity}"] = Case(f"agent=ppo {_narrow(sparsity)} {_SHORT_PLUME}")
     return cases
 
 
@@ -49,7 +72,9 @@ def studies(mushroom_body: str) -> dict[str, dict[str, Case]]:
     workers = f"agent=ppo collector=multi_sync {_SHORT_PLUME}"
     return {
         "cartpole": {
-            f"{agent}, {collector}": Case(f"agent={agent} collector={collector} {_CARTPOLE}")
+            f"{agent}, {collector}": Case(
+                f"agent={agent} collector={collector} {_CARTPOLE}", seeds=(13, 14, 15)
+            )
             for agent in ("ppo", "sparse_ppo")
             for collector in ("fast", "sync", "multi_sync")
         },
@@ -82,12 +107,14 @@ def studies(mushroom_body: str) -> dict[str, dict[str, Case]]:
         },
         "winds": {
             "mixed": Case(
-                "agent=lstm_ppo env=plume_memory env.wind=mixed total_frames=8e6 "
+                "agent=lstm_ppo env=plume_memory env.wind=mixed total_frames=12e6 "
                 "agent.gae_lambda=0.98",
                 True,
                 WINDS,
+                seeds=(13, 14, 15),  # the mix of winds was chosen on 11 and 12
             )
         },
+        "mujoco": _mujoco(),
         "connectome": {
             "mushroom body": Case(wired),
             "shuffled": Case(f"{wired} connectome.control=shuffle"),

@@ -1,0 +1,11 @@
+# With wide exploration, the cheetah often learns to run on its back.
+ppo:
+  actor: {log_std: -1.0}
+  agent: {learning_rate: 8.0e-4, recompute_advantages: true, gamma: 0.98, gae_lambda: 0.92}
+trpo:
+  actor: {log_std: -0.7}
+  agent: {max_kl: 0.025, cg_steps: 15, damping: 0.05, gamma: 0.98, gae_lambda: 0.92}
+sparse_ppo:
+  pruning: {start: 0.1, end: 0.6}
+sparse_trpo:
+  pruning: {start: 0.1, end: 0.6}
