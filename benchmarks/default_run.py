@@ -12,8 +12,9 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
-from learning import SEEDS
+from studies import SEEDS
 
 TRAIN = Path(__file__).resolve().parents[1] / "train.py"
 
@@ -22,7 +23,9 @@ def run(folder: Path, seed: int) -> dict[str, float]:
     command = [sys.executable, str(TRAIN), "agent=sparse_ppo", f"seed={seed}", f"run_dir=run{seed}"]
     variables = {**os.environ, "NUMBA_CACHE_DIR": str(folder / "kernels")}
     started = time.perf_counter()
-    process = subprocess.Popen(command, cwd=folder, env=variables, stdout=subprocess.DEVNULL)
+    pipes: Any = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
+    process = subprocess.Popen(command, cwd=folder, env=variables, **pipes)
+    progress = [time.perf_counter() - started for line in process.stderr or () if "frames" in line]
     _, status, usage = os.wait4(process.pid, 0)
     seconds = time.perf_counter() - started
     if status:
@@ -30,6 +33,7 @@ def run(folder: Path, seed: int) -> dict[str, float]:
     summary = json.loads((folder / f"run{seed}" / "summary.json").read_text())
     return {
         "seconds": seconds,
+        "first progress line, s": progress[0],
         "peak GB": usage.ru_maxrss * 1024 / 1e9,
         "frames/s, whole process": summary["frames"] / seconds,
         "frames/s, training": summary["frames_per_second"],

@@ -1,17 +1,19 @@
 """What recording costs the default run: its share of the time, and memory over ten times as long.
 
-python benchmarks/recording_cost.py time [--pairs 3] [SETTING=VALUE ...]
+python benchmarks/recording_cost.py time [SETTING=VALUE ...]
 python benchmarks/recording_cost.py memory [SETTING=VALUE ...]
 """
 
 import argparse
-import statistics
 import tempfile
+from collections.abc import Callable, Generator
+from contextlib import contextmanager
 from pathlib import Path
 from time import perf_counter
 from typing import Any
 
 import psutil
+import torch
 
 from sparsefly.training import Run, Trainer
 from sparsefly.training.experiment import build_trainer, resolve
@@ -37,42 +39,53 @@ def new_run(trainer: Trainer, config: Config, folder: str) -> TimedRun:
     return TimedRun(trainer, Path(folder, "run"), config=config, tracking=uri, **options)
 
 
-def unrecorded_seconds(config: Config) -> float:
-    trainer, started = build_trainer(config), perf_counter()
-    for _ in trainer.iterate(config["total_frames"]):
-        pass
-    trainer.evaluate()
+@contextmanager
+def sender_paused() -> Generator[None]:
+    senders = psutil.Process().children()
+    for sender in senders:
+        sender.suspend()
+    try:
+        yield
+    finally:
+        for sender in senders:
+            sender.resume()
+
+
+def timed(action: Callable[[], object]) -> float:
+    started = perf_counter()
+    action()
     return perf_counter() - started
 
 
-def recorded_seconds(config: Config) -> tuple[float, float, float, float]:
-    """The whole without pictures; its parts between iterations and after the last; the pictures."""
-    trainer = build_trainer(config)
+def measure_time(config: Config) -> None:
+    """An unrecorded and a recorded run take turns, an iteration each, so that drift hits both.
+
+    MLflow's process stands still during the unrecorded turns, so any processor time that it takes
+    from training counts against the recorded run.
+    """
+    total = config["total_frames"]
+    list(build_trainer(config).iterate(3 * config["frames_per_batch"]))  # loads the kernels
+    bare, trainer = build_trainer(config), build_trainer(config)
     with tempfile.TemporaryDirectory() as folder:
-        started = last = perf_counter()
+        started = perf_counter()
         run = new_run(trainer, config, folder)
-        for _ in run.iterate(config["total_frames"]):
-            last = perf_counter()
-        ended = perf_counter() - run.drawing_seconds
+        with_record, without = run.iterate(total), bare.iterate(total)
+        unrecorded, recorded = 0.0, perf_counter() - started
+        while trainer.frames < total:
+            recorded += timed(with_record.__next__)
+            with sender_paused():
+                unrecorded += timed(without.__next__)
+        with sender_paused():
+            unrecorded += timed(bare.evaluate)
+        ending = timed(lambda: next(with_record, None)) - run.drawing_seconds
     if run.summary["mlflow_model_uri"] is None:
         raise RuntimeError("the run did not reach MLflow")
-    return ended - started, last - started - trainer.seconds, ended - last, run.drawing_seconds
-
-
-def measure_time(config: Config, pairs: int) -> None:
-    """Whole runs are compared, since the sender also takes processor time from training."""
-    unrecorded_seconds(config | {"total_frames": 1})  # compiles the kernels
-    shares = []
-    for _ in range(pairs):
-        bare = unrecorded_seconds(config)
-        whole, between, ending, drawing = recorded_seconds(config)
-        shares.append(1 - bare / whole)
-        print(
-            f"unrecorded {bare:.1f} s, recorded {whole:.1f} s: {between:.2f} s of it between "
-            f"iterations, and {ending:.2f} s to save, evaluate and send at the end. "
-            f"Pictures add {drawing:.2f} s"
-        )
-    print(f"tracking and checkpoints: {statistics.median(shares):.1%} (median of {pairs})")
+    print(
+        f"{torch.get_num_threads()} threads: unrecorded {unrecorded:.1f} s, recorded "
+        f"{recorded + ending:.1f} s, of which {ending:.2f} s to save, evaluate and send at the end"
+        f"\ntracking and checkpoints: {1 - unrecorded / (recorded + ending):.1%}. "
+        f"Pictures add {run.drawing_seconds:.2f} s"
+    )
 
 
 def measure_memory(config: Config) -> None:
@@ -91,10 +104,9 @@ def measure_memory(config: Config) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["time", "memory"])
-    parser.add_argument("--pairs", type=int, default=3)
     parser.add_argument("settings", nargs="*", help="as for `sparsefly train`")
     options = parser.parse_intermixed_args()
     if options.what == "time":
-        measure_time(resolve(options.settings), options.pairs)
+        measure_time(resolve(options.settings))
     else:
         measure_memory(resolve(options.settings))

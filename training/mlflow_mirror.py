@@ -2,10 +2,11 @@
 
 import json
 import re
+import sqlite3
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import nullcontext
+from contextlib import closing, nullcontext, suppress
 from functools import cached_property
 from importlib.metadata import distribution, version
 from pathlib import Path
@@ -16,6 +17,7 @@ from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.entities import LoggedModelOutput, Metric, Param, RunTag
 from mlflow.exceptions import MlflowException
+from sqlalchemy import URL
 
 from . import run_folder as files
 from .run_folder import read_config, read_json, read_record, scan_metrics, write_json
@@ -49,6 +51,11 @@ class Mirror:
         if batch:
             self._send_rows(batch, frames, end)
 
+    def rehearse_ending(self) -> None:
+        """MLflow's first model makes it scan every installed package, which is best done early."""
+        with suppress(Exception), tempfile.TemporaryDirectory() as folder:
+            self._save_model(folder)
+
     def send_ending(self) -> None:
         """A run with no summary was killed before it could write one."""
         self.send_progress()
@@ -70,6 +77,8 @@ class Mirror:
             file.parent.mkdir(parents=True, exist_ok=True)
         # Processes that build one SQLite store together break it.
         with nullcontext() if file is None else FileLock(f"{file}.lock"):
+            if file is not None and not file.exists():
+                files.write_atomically(file, _empty_store())
             client = MlflowClient(self._uri)
             artifacts = None if file is None else (file.parent / "mlruns").as_uri()
             return client, _experiment_id(client, self._experiment, artifacts)
@@ -122,16 +131,19 @@ class Mirror:
         ending = ": ".join(filter(None, [summary["status"], summary["error"]]))
         self._client.set_tag(run_id, "ending", ending[:_LONGEST_VALUE])
 
+    def _save_model(self, folder: str) -> None:
+        mlflow.pyfunc.save_model(
+            folder,
+            loader_module=f"{__package__}.mlflow_model",
+            data_path=str(self._folder / files.POLICY),
+            pip_requirements=_requirements(),
+        )
+
     def _send_model(self, frames: int) -> str:
         client, run_id = self._client, self._link["run_id"]
         experiment_id = client.get_run(run_id).info.experiment_id
         with tempfile.TemporaryDirectory() as folder:
-            mlflow.pyfunc.save_model(
-                folder,
-                loader_module=f"{__package__}.mlflow_model",
-                data_path=str(self._folder / files.POLICY),
-                pip_requirements=_requirements(),
-            )
+            self._save_model(folder)
             model_id = client.create_logged_model(experiment_id, "policy", run_id).model_id
             client.log_model_artifacts(model_id, folder)
         client.finalize_logged_model(model_id, "READY")
@@ -143,6 +155,15 @@ def legal_name(name: object) -> str:
     """One name that MLflow refuses would lose a whole batch."""
     parts = re.sub(r"[^\w.\- /]", "_", str(name))[:_LONGEST_NAME].split("/")
     return "/".join(re.sub(r"^\.", "_", part) for part in parts if part) or "_"
+
+
+def _empty_store() -> bytes:
+    """Built aside, since a process that is killed while building a store leaves a broken one."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        file = Path(folder, "mlflow.db")
+        MlflowClient(URL.create("sqlite", database=file.as_posix()).render_as_string())
+        with closing(sqlite3.connect(file)) as database:
+            return database.serialize()
 
 
 def _experiment_id(client: MlflowClient, name: str, artifacts: str | None) -> str:

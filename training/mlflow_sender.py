@@ -8,6 +8,7 @@ Its input is a line of JSON settings, then "start", then "end". Each line of its
 present problem as JSON, or null. It exits with 0 only if everything was sent.
 """
 
+import itertools
 import json
 import os
 import queue
@@ -44,8 +45,12 @@ def main() -> int:
         return 0
     # The sender of a killed trainer may still be at work when the run is resumed.
     with FileLock(folder / ".mlflow.lock"):
-        while commands.empty():
+        for turn in itertools.count():
+            if not commands.empty():
+                break
             _attempt(mirror.send_progress, replies)
+            if turn == 1:  # by now, the folder holds a policy
+                mirror.rehearse_ending()
             try:
                 commands.put(commands.get(timeout=_INTERVAL_SECONDS))
             except queue.Empty:

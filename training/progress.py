@@ -1,5 +1,6 @@
 """The progress bar of a run."""
 
+import math
 import sys
 import time
 from collections.abc import Iterable
@@ -17,7 +18,7 @@ def show_progress(
 ) -> None:
     """Redraw one line on a terminal. A log, or a job with a `label`, gets a line now and then."""
     is_live = label is None and sys.stderr.isatty()
-    started, printed, line, latest = time.monotonic(), 0.0, "", None
+    started, printed, line, latest = time.monotonic(), -math.inf, "", None
     options = {"unit_scale": True, "bar_format": _FORMAT, "initial": done}
     with tqdm(
         total=total, disable=not is_live, dynamic_ncols=True, smoothing=0.1, **options

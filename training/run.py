@@ -61,7 +61,7 @@ class Run:
         self.path = Path(run_dir).expanduser().absolute()
         self.summary: dict[str, Any] = {}
         """The contents of summary.json, once the run has ended."""
-        self._trainer, self._resume, self._eval_episodes = trainer, resume, eval_episodes
+        self._trainer, self._eval_episodes = trainer, eval_episodes
         self._config = None if resume and config is None else files.config_text(config or {})
         self._checkpoints = Checkpoints(self.path, keep_checkpoints)
         self._checkpoint_seconds, self._signals = checkpoint_seconds, HeldSignals()
@@ -139,7 +139,7 @@ class Run:
             (self.path / stale).unlink(missing_ok=True)
         files.rewind_metrics(self.path, self._trainer.frames)
         if self._tracker is not None:
-            self._tracker.start()
+            self._tracker.start(beside_training=True)
         self._save()
 
     def _write_row(self, stats: Stats) -> None:

@@ -8,6 +8,7 @@ import ssl
 import subprocess
 import sys
 import threading
+import time
 import urllib.request
 from contextlib import suppress
 from http.client import HTTPException
@@ -16,6 +17,7 @@ from typing import IO, Any, cast
 from urllib.error import HTTPError
 
 from .run_folder import MLFLOW_LINK, Claim, StrPath, link_summary, read_json, read_record
+from .spare_time import run_in_spare_time
 
 _SQLITE = "sqlite:///"
 _PROBE_SECONDS, _CONNECT_SECONDS, _ENDING_SECONDS = 4, 60, 180
@@ -78,16 +80,9 @@ class Tracker:
         self._name = f"MLflow at {without_passwords(uri)}"
         self._problem: str | None = "its process ended early"
         self._answered, self._is_started = threading.Event(), False
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", f"{__package__}.mlflow_sender"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            env=_SENDER_DEFAULTS | dict(os.environ),
-            start_new_session=True,  # Ctrl-C is for the trainer, which then ends the sender
-        )
-        self._listener = threading.Thread(target=self._listen, daemon=True)
-        self._listener.start()
+        self._said: list[str] = []
+        self._lock = threading.Lock()  # held to speak to the process, or to replace it
+        self._launch()
         self._say(json.dumps({"uri": uri, "folder": str(folder), "experiment": experiment}))
         # A new local store takes seconds to build, and training need not wait for that.
         if sqlite_file(uri) is None and (
@@ -98,32 +93,69 @@ class Tracker:
             self.close()
             raise ConnectionError(f"{self._name} can't be used: {problem}")
 
-    def start(self) -> None:
+    def start(self, beside_training: bool = False) -> None:
         """The folder now holds a run."""
         self._is_started = True
         self._say("start")
+        if beside_training:
+            run_in_spare_time(self._process.pid, self._replace)
 
     def close(self) -> str | None:
         """Wait for the rest to be sent. Returns what went wrong, if anything is still unsent."""
-        commands = cast(IO[bytes], self._process.stdin)
-        if commands.closed:
+        if "end" in self._said:
             return None
         self._say("end")
-        commands.close()
         if not self._is_started:
-            return None  # it leaves by itself, and a kill could leave a new store half built
-        try:
-            self._process.wait(_ENDING_SECONDS)
-        except subprocess.TimeoutExpired:
+            return None  # it leaves by itself
+        deadline = time.monotonic() + _ENDING_SECONDS
+        while self._is_running() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        with self._lock:
             self._process.kill()
-        self._listener.join()
+            self._listener.join()
         if self._process.wait() == 0:
             return None
         return f"{self._name} has not got all of this run: {self._problem or 'it was stopped'}"
 
+    def _launch(self) -> None:
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", f"{__package__}.mlflow_sender"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env=_SENDER_DEFAULTS | dict(os.environ),
+            process_group=0,  # Ctrl-C is for the trainer, which then ends the sender
+        )
+        self._listener = threading.Thread(target=self._listen, daemon=True)
+        self._listener.start()
+
+    def _replace(self) -> None:
+        """With one of normal priority. The folder says how far the old one came."""
+        with self._lock:
+            if self._process.poll() is not None:
+                return
+            self._process.kill()
+            self._listener.join()
+            cast(IO[bytes], self._process.stdin).close()
+            self._launch()
+            for line in self._said:
+                self._write(line)
+
+    def _is_running(self) -> bool:
+        with self._lock:
+            return self._process.poll() is None
+
     def _say(self, line: str) -> None:
+        with self._lock:
+            self._said.append(line)
+            self._write(line)
+
+    def _write(self, line: str) -> None:
+        commands = cast(IO[bytes], self._process.stdin)
         with suppress(OSError, ValueError):  # a sender that has died must not stop training
-            os.write(cast(IO[bytes], self._process.stdin).fileno(), line.encode() + b"\n")
+            os.write(commands.fileno(), line.encode() + b"\n")
+        if line == "end":
+            commands.close()
 
     def _listen(self) -> None:
         has_warned = False

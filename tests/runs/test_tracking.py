@@ -214,3 +214,26 @@ def test_training_outlives_a_real_server_and_the_rest_is_sent_later(tmp_path, mo
         assert client.get_run(run_id).info.status == "FINISHED"
         assert_has_every_row_once(client, run_id, folder)
         assert_model_acts_like_the_policy(read_json(folder / "summary.json"), folder, trainer)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has an idle priority")
+def test_a_sender_that_gets_no_spare_time_is_replaced(tmp_path, monkeypatch):
+    skip_pictures(monkeypatch)
+    uri, folder = f"sqlite:///{tmp_path}/mlflow.db", tmp_path / "run"
+    run = local_run(small_trainer(), folder, tracking=uri)
+    loop = run.iterate(3 * BATCH)
+    next(loop)
+    first, core = run._tracker._process, {min(os.sched_getaffinity(0))}
+    assert os.sched_getscheduler(first.pid) == os.SCHED_IDLE
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
+        try:
+            for pid in (busy.pid, first.pid):
+                os.sched_setaffinity(pid, core)
+            wait_until(lambda: run._tracker._process is not first)
+        finally:
+            busy.kill()
+    assert os.sched_getscheduler(run._tracker._process.pid) == os.SCHED_OTHER
+    list(loop)
+    assert_has_every_row_once(client_of(uri), run.summary["mlflow_run_id"], folder)
+    assert client_of(uri).get_run(run.summary["mlflow_run_id"]).info.status == "FINISHED"
