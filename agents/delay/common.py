@@ -1,7 +1,6 @@
 """What the three tools share: input checks, and the rule that only data outlives a step."""
 
 from collections.abc import Mapping
-from numbers import Integral
 from typing import Any
 
 from torch import Tensor
@@ -21,12 +20,6 @@ def copy_data(tensor: Tensor, name: str) -> Tensor:
             "data that it was computed from, or detach it if it needs no gradient"
         )
     return tensor.detach().clone()
-
-
-def whole_number(value: Any, name: str, *, minimum: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
-        raise ValueError(f"{name} must be a whole number, {minimum} or more, not {value!r}")
-    return int(value)
 
 
 def check_saved(state: Mapping[str, Any], owner: str, keys: set[str], version: int) -> None:

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ..checks import check_count
 from ..masks.layers import masked_weights
-from .common import copy_data, whole_number
+from .common import copy_data
 
 RandomSource = torch.device | torch.Generator
 
@@ -43,7 +44,8 @@ class LateFeedback:
         if not isinstance(model, nn.Module):
             raise TypeError(f"LateFeedback needs an nn.Module, not a {type(model).__name__}")
         self._model = model
-        self._max_open = whole_number(max_open, "max_open", minimum=1)
+        check_count("max_open", max_open)
+        self._max_open = int(max_open)
         self._generators = list(generators)
         if not all(isinstance(generator, torch.Generator) for generator in self._generators):
             raise TypeError("generators must all be torch.Generator objects")

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..checks import check_count
 from ..optimizers import HoldsPending, Transform
-from .common import check_saved, parameters_of, whole_number
+from .common import check_saved, parameters_of
 
 FORMAT = 1
 
@@ -60,7 +61,8 @@ class DelayedOptimizer(Optimizer):
             raise ValueError(f"compensation must be finite, 0 or more, not {compensation!r}")
         # Not Optimizer.__init__, which would build groups, state and hooks of its own.
         self.optimizer = optimizer
-        self._delay = whole_number(delay, "delay", minimum=0)
+        check_count("delay", delay, 0)
+        self._delay = int(delay)
         self._compensation = float(compensation)
         self._queue: deque[Queued] = deque()
 
@@ -197,7 +199,7 @@ def _copy_gradients(parameters: list[Tensor], *, with_weights: bool) -> Queued:
         return {}
     columns = [list(found.values()), list(found)] if with_weights else [list(found.values())]
     with torch.no_grad():
-        copies = [torch._foreach_clone(column) for column in columns]
+        copies = [torch._foreach_mul(column, 1) for column in columns]
     return dict(zip(found, zip(*copies, strict=True), strict=True))
 
 
