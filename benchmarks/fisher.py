@@ -18,6 +18,7 @@ from torch import distributions as D
 from torch.profiler import ProfilerActivity, profile
 
 from sparsefly.agents import Fisher, make_actor
+from sparsefly.agents.natural.trust_region import conjugate_gradient
 from sparsefly.agents.networks.modules import Actor
 from sparsefly.collectors import make_collector
 from sparsefly.envs import make_env
@@ -91,6 +92,12 @@ def compare(steps: int, envs: int, device: str) -> None:
         f"user's nn.LSTM {users:.1f} ms ({slow / users:.1f}x); relative difference {error:.0e}"
     )
 
+    def solve(target: Tensor) -> Tensor:
+        return conjugate_gradient(Fisher.of_actor(actor, batch, 0.1), target, 10)[0]
+
+    (whole,) = milliseconds([solve], vector, 5)
+    print(f"  a new operator and ten steps of conjugate gradient: {whole:.0f} ms")
+
 
 def peak_megabytes(run: Callable[[], object]) -> float:
     """The most that torch's CPU allocator holds at once while `run` runs."""
@@ -111,14 +118,14 @@ def scaling(steps: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    devices = dict.fromkeys([parser.parse_args().device, "cpu"])
+    device = parser.parse_args().device
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
-    for device in devices:
-        for steps, envs in ((64, 64), (128, 16)):
-            compare(steps, envs, device)
-    for steps in (128, 256, 640, 1280):
-        scaling(steps)
+    for steps, envs in ((64, 64), (128, 16), *([(64, 4096)] if device == "cuda" else [])):
+        compare(steps, envs, device)
+    if device == "cpu":
+        for steps in (128, 256, 640, 1280):
+            scaling(steps)
 
 
 if __name__ == "__main__":

@@ -44,12 +44,16 @@ def contenders(load: Workload) -> dict[str, Callable[[Clock], Iteration]]:
     return found | {"env alone": partial(env_alone, load)}
 
 
-def race(load: Workload, rounds: int) -> None:
+def race(load: Workload, seconds: float) -> None:
     torch.manual_seed(0)
     clock, frames = Clock(), load.envs * load.steps
     runs = {name: build(clock) for name, build in contenders(load).items()}
     laps: dict[str, list[tuple[float, float, float]]] = {name: [] for name in runs}
-    for _ in range(rounds + 1):
+    # The first lap warms up. At least three more follow.
+    while (
+        len(laps["sparsefly"]) < 4
+        or sum(t for lap in laps.values() for t, _, _ in lap[1:]) < seconds
+    ):
         for name, iteration in runs.items():
             clock.clear()
             started = time.perf_counter()
@@ -69,14 +73,14 @@ def race(load: Workload, rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", nargs="+", choices=list(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=10, help="at least, for each race")
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     options = parser.parse_args()
     for name in options.workload:
         for threads in options.threads:
             torch.set_num_threads(threads)
             print(f"\n{name}, threads: {threads}")
-            race(WORKLOADS[name], options.rounds)
+            race(WORKLOADS[name], options.seconds)
 
 
 if __name__ == "__main__":

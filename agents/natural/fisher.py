@@ -12,6 +12,7 @@ from ..networks.linearization import Linearization
 from ..networks.modules import Actor
 from ..steps import network_inputs, read_steps
 from .divergence import detached, mean_kl
+from .replay import recorded
 from .unfused import Unfused
 
 
@@ -85,6 +86,18 @@ class LinearizedFisher(Fisher):
         self._model, self._damping = actor, damping
         self._family, self._network, self._outputs = actor.family, network, outputs
         self._share = (weight / weight.sum().clamp(min=1)).unsqueeze(-1)
+        self._products = 0
+        self._replay: Callable[[Tensor], Tensor] | None = None
+
+    def __matmul__(self, vector: Tensor) -> Tensor:
+        vector = vector.detach()
+        if not (self._outputs.is_cuda and self._network.is_written_out):
+            return super().__matmul__(vector)
+        unflatten(self._model, vector)  # a replay would broadcast a vector of the wrong shape
+        self._products += 1
+        if self._products == 2:  # the first product warms up, and may be the only one
+            self._replay = recorded(super().__matmul__, vector)
+        return (self._replay or super().__matmul__)(vector)
 
     def _product(self, tangents: Mapping[Tensor, Tensor]) -> Mapping[Tensor, Tensor]:
         moved = self._network.push(

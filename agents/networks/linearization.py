@@ -34,6 +34,11 @@ class Linearization:
         outputs = self._run(observation.flatten(0, 1), state, keep, self._axes[0])
         return outputs.unflatten(0, self._axes)
 
+    @property
+    def is_written_out(self) -> bool:
+        """Whether `push` and `pull` are fixed dense operations, with no autograd among them."""
+        return all(stage.is_written_out for stage in self.stages)
+
     def step(self, observation: Tensor, state: State) -> Tensor:
         """One time step, with no time axis. The caller turns autograd off."""
         return self._run(observation, state, None, 1)

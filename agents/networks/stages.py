@@ -28,6 +28,7 @@ _CHAINED_ACTIVATIONS: dict[Any, int] = {nn.Tanh: chain.TANH, nn.ReLU: chain.RELU
 
 class Stage(ABC):
     has_parameters = True
+    is_written_out = True  # in dense operations alone
 
     @abstractmethod
     def run(self, inputs: Tensor) -> Tensor:
@@ -101,6 +102,7 @@ class _Linear(Stage):
         self._inputs = inputs
         if len(inputs) != self._rows and isinstance(self._layer, MaskedLinear):
             self._rows, self._pattern = len(inputs), self._layer.sparse_pattern(len(inputs))
+            self.is_written_out = self._pattern is None
             if self._pattern is not None:
                 self._values = self._pattern.gather(self._layer.weight.detach())
         if self._pattern is None:
@@ -234,6 +236,8 @@ class LSTMStage(RecurrentStage):
 
 
 class _AnyLayer(Stage):
+    is_written_out = False
+
     def __init__(self, layer: nn.Module, differentiable: bool) -> None:
         self._layer, self._differentiable = layer, differentiable
         self._parameters = {name: p for name, p in layer.named_parameters() if p.requires_grad}

@@ -25,8 +25,8 @@ def gaussian(core, x):
 @contextmanager
 def syncs():
     with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("ignore")  # such as the notice that this mode is a prototype
         torch.cuda.set_sync_debug_mode("warn")
-        warnings.simplefilter("ignore")
         warnings.filterwarnings("always", "called a synchronizing")
         try:
             yield caught
@@ -49,6 +49,28 @@ def test_the_product_works_where_double_backward_fails_under_cudnn(kind):
     torch.testing.assert_close(product.cpu(), Fisher(core, lambda: gaussian(core, x)) @ vector)
 
 
+def test_replayed_products_equal_the_cpus_and_hold_no_more_memory():
+    env = make_env("plume_memory", num_envs=16, seed=0, device="cuda")
+    actor = make_actor(env, memory="lstm", sparsity=0.5)
+    collector, twin = make_collector(env, actor, frames_per_batch=256), copy.deepcopy(actor).cpu()
+    size, reserved = sum(p.numel() for p in actor.parameters()), []
+    for _ in range(8):
+        batches = collector.collect(), collector.collect()
+        # Two operators take turns, so that one would show if it wrote over the other's memory.
+        pairs = [
+            (Fisher.of_actor(actor, b, 0.1), Fisher.of_actor(twin, b.cpu(), 0.1)) for b in batches
+        ]
+        vectors = torch.randn(4, size)
+        products = [[on_gpu @ vector.cuda() for on_gpu, _ in pairs] for vector in vectors]
+        expected = [[on_cpu @ vector for _, on_cpu in pairs] for vector in vectors]
+        torch.testing.assert_close(products, expected, atol=1e-4, rtol=1e-4, check_device=False)
+        assert pairs[0][0]._replay is not None
+        with pytest.raises(ValueError, match="must be flat"):
+            pairs[0][0] @ torch.ones(1, device="cuda")
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[-1] == reserved[3]
+
+
 def test_trpo_waits_only_for_its_trials_and_agrees_with_the_cpu():
     env = make_env("plume_memory", num_envs=64, seed=0, device="cuda")
     pair = make_actor(env, memory="lstm", sparsity=0.5), make_critic(env, memory="lstm")
@@ -56,7 +78,7 @@ def test_trpo_waits_only_for_its_trials_and_agrees_with_the_cpu():
     collector = make_collector(env, agent.actor, frames_per_batch=64 * 32)
     with syncs() as caught:
         batch = collector.collect()
-        assert not caught
+        assert not [(warning.filename, warning.lineno) for warning in caught]
         metrics = agent.update(batch)
     assert len(caught) <= metrics["backtracks"] + 2
     on_cpu = twin.update(batch.cpu())
