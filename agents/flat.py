@@ -50,7 +50,7 @@ class _Trained(NamedTuple):
 
 
 class FlatEpochs:
-    """Serves for one update. `ppo` and `critic` run an epoch, and copy its results back."""
+    """Serves for one update. `ppo` and `critic` each run an epoch."""
 
     def __init__(self, optimizer: Optimizer, networks: Sequence[ArrayNetwork]) -> None:
         group = optimizer.param_groups[0]
@@ -110,7 +110,6 @@ class FlatEpochs:
             if max_kl is not None and (norms or not is_first) and statistics[_KL] > max_kl:
                 break
             norms.append(self._take_step(max_norm))
-        self._store()
         return torch.tensor(records), torch.tensor(norms)
 
     def critic(self, steps: Steps, size: int | None) -> Tensor:
@@ -120,21 +119,21 @@ class FlatEpochs:
         for x, target in _minibatches(steps, size, critic.inputs(steps), targets):
             losses.append(critic.regress(x, target, 1.0))
             self._take_step(None)
-        self._store()
         return torch.tensor(losses)
+
+    @torch.no_grad()
+    def store(self) -> None:
+        """Copy the weights and the moments back."""
+        for tensors, array in zip(self._tensors, self._arrays, strict=True):
+            torch._foreach_copy_(tensors, parted(array, tensors))
+        for state in self._states:
+            state["step"].fill_(self._step)
 
     def _take_step(self, max_norm: float | None) -> float:
         norm = clip_norm(self._gradient, math.inf if max_norm is None else float(max_norm))
         self._step += 1
         adam_step(*self._arrays, self._gradient, self._step, *self._settings)
         return norm
-
-    @torch.no_grad()
-    def _store(self) -> None:
-        for tensors, array in zip(self._tensors, self._arrays, strict=True):
-            torch._foreach_copy_(tensors, parted(array, tensors))
-        for state in self._states:
-            state["step"].fill_(self._step)
 
 
 def _is_plain_adam(optimizer: Optimizer) -> bool:

@@ -100,7 +100,10 @@ class PPO(Agent):
             seen, taken = self._epoch(steps, flat, is_first=epoch == 0)
             records.append(seen)
             norms.append(taken)
-            if len(taken) < len(seen):  # it passed max_kl
+            is_last = epoch + 1 == self._epochs or len(taken) < len(seen)  # as past max_kl
+            if flat is not None and (is_last or self._recompute):
+                flat.store()
+            if is_last:
                 break
         self._update_normalizers(steps, self.actor, self.critic)
 

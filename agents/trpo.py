@@ -110,7 +110,9 @@ class TRPO(Agent):
     def _fit_critic(self, steps: Steps) -> Tensor:
         epochs, size = range(self._critic_epochs), self._minibatch_size
         if flat := FlatEpochs.of(self.optimizers[0], steps, self.critic):
-            return torch.cat([flat.critic(steps, size) for _ in epochs]).mean()
+            loss = torch.cat([flat.critic(steps, size) for _ in epochs]).mean()
+            flat.store()
+            return loss
         wanted = {*self.critic.in_keys, "target", "keep", "done"}
         needed = {key: value for key, value in steps.items() if key in wanted}
         losses = []

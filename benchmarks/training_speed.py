@@ -49,11 +49,8 @@ def race(load: Workload, seconds: float) -> None:
     clock, frames = Clock(), load.envs * load.steps
     runs = {name: build(clock) for name, build in contenders(load).items()}
     laps: dict[str, list[tuple[float, float, float]]] = {name: [] for name in runs}
-    # The first lap warms up. At least three more follow.
-    while (
-        len(laps["sparsefly"]) < 4
-        or sum(t for lap in laps.values() for t, _, _ in lap[1:]) < seconds
-    ):
+    # The first lap warms up, and at least three more follow.
+    while len(laps["sparsefly"]) < 4 or sum(t[0] for ts in laps.values() for t in ts[1:]) < seconds:
         for name, iteration in runs.items():
             clock.clear()
             started = time.perf_counter()
@@ -61,9 +58,7 @@ def race(load: Workload, seconds: float) -> None:
             total = clock["env"] if name == "env alone" else time.perf_counter() - started
             laps[name].append((total, clock["env"], clock["collect"] or total))
     medians = {n: list(map(statistics.median, zip(*t[1:], strict=True))) for n, t in laps.items()}
-    print(
-        f"{'':16}{'frames/s':>11}{'our lead':>9}{'env':>8}{'policy':>8}{'update':>8}  (µs a frame)"
-    )
+    print(f"{'':19}frames/s our lead     env  policy  update  (µs a frame)")
     for name, (total, env, collect) in medians.items():
         split = "".join(f"{1e6 * t / frames:8.1f}" for t in (env, collect - env, total - collect))
         lead = total / medians["sparsefly"][0]

@@ -38,6 +38,29 @@ class FastRollouts(Rollouts):
 
     @torch.no_grad()
     def collect(self) -> TensorDictBase:
+        has_arrays = _owns(self._env, "array_step", "raw_step", "raw_reset") and _owns(
+            self._policy, "array_stepper", "stepper"
+        )
+        act = self._policy.array_stepper() if has_arrays else None
+        return self._batch(*(self._on_tensors() if act is None else self._on_arrays(act)))
+
+    def _on_arrays(self, act: Any) -> tuple[Tensors, Tensors]:
+        """For an env and a feed-forward policy that both work in NumPy."""
+        env, before, after = self._env, [], []
+        now = {key: value.numpy() for key, value in self._now.items()}
+        for _ in range(self._steps):
+            action, outputs = act(now["observation"])
+            following = env.array_step(action)
+            before.append({**now, "action": action, "outputs": outputs})
+            after.append(following)
+            if np.count_nonzero(done := following["terminated"] | following["truncated"]):
+                now = env.array_reset(done)
+            else:
+                now = {key: following[key] for key in now}
+        self._now = {key: torch.from_numpy(value) for key, value in now.items()}
+        return _stacked(before), _stacked(after)
+
+    def _on_tensors(self) -> tuple[Tensors, Tensors]:
         env, act, now = self._env, self._policy.stepper(), self._now
         # Units removed behind the trainer's back leave no way to tell which state stays.
         state = {
@@ -57,7 +80,7 @@ class FastRollouts(Rollouts):
                 now = env.raw_reset(done := ends[0] | ends[1])
                 state = {key: _cleared(value, done) for key, value in next_state.items()}
         self._now, self._state = now, state
-        return self._batch(_stacked(before), _stacked(after))
+        return _stacked(before), _stacked(after)
 
     def keep_units(self, kept: Mapping[str, Tensor]) -> None:
         for key in kept.keys() & self._state.keys():
@@ -99,15 +122,16 @@ def _owns(instance: object, raw: str, *ordinary: str) -> bool:
     return False
 
 
-def _stacked(records: list[Tensors]) -> Tensors:
-    # Joining along the first axis is a plain copy, several times as fast as stacking small tensors.
-    return {
-        key: torch.cat([record[key] for record in records])
-        .unflatten(0, (len(records), -1))
-        .transpose(0, 1)
-        .contiguous()
-        for key in records[0]
-    }
+def _stacked(records: list[dict[str, Any]]) -> Tensors:
+    """Tensors or arrays of each step, as [env, time, ...]."""
+
+    def joined(parts: list[Any]) -> Tensor:
+        # Along the first axis it is a plain copy, several times as fast as stacking.
+        is_tensor = isinstance(parts[0], Tensor)
+        whole = torch.cat(parts) if is_tensor else torch.from_numpy(np.concatenate(parts))
+        return whole.unflatten(0, (len(parts), -1)).transpose(0, 1).contiguous()
+
+    return {key: joined([record[key] for record in records]) for key in records[0]}
 
 
 def _cleared(state: Tensor, done: Tensor) -> Tensor:

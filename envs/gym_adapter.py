@@ -18,6 +18,8 @@ from .gym_cartpole import CartPoles
 from .gym_copies import Copies, Native, Separate, vectorised
 from .gym_locomotion import Locomotion
 
+Arrays = dict[str, np.ndarray]
+
 _EVALUATION_EPISODES = 20
 # Keeps evaluation episodes apart from those of a training run with the same seed.
 _EVALUATION_SEED = 1_000_003
@@ -59,7 +61,15 @@ class GymEnv(BatchedEnv):
         return self._copies.reports_success
 
     def raw_reset(self, which: Tensor | None = None) -> Tensors:
-        chosen = np.ones(self.num_envs, bool) if which is None else which.cpu().numpy()[:, 0].copy()
+        chosen = np.ones((self.num_envs, 1), bool) if which is None else which.cpu().numpy()
+        return self._tensors(self.array_reset(chosen))
+
+    def raw_step(self, action: Tensor) -> Tensors:
+        return self._tensors(self.array_step(action.cpu().numpy()))
+
+    def array_reset(self, which: np.ndarray) -> Arrays:
+        """`raw_reset` on NumPy arrays."""
+        chosen = which[:, 0].copy()
         if np.count_nonzero(chosen):
             try:
                 self._copies.reset(chosen, self._observation)
@@ -67,8 +77,9 @@ class GymEnv(BatchedEnv):
                 raise self._failure(error, "resetting before") from error
         return self._entries(is_init=chosen, success=np.zeros(self.num_envs, bool))
 
-    def raw_step(self, action: Tensor) -> Tensors:
-        space, values = self._copies.action_space, action.cpu().numpy()
+    def array_step(self, values: np.ndarray) -> Arrays:
+        """`raw_step` on NumPy arrays."""
+        space = self._copies.action_space
         if isinstance(space, spaces.Box):
             values = values.reshape(-1, *space.shape).astype(space.dtype)
             values = np.minimum(np.maximum(values, space.low), space.high)
@@ -119,9 +130,13 @@ class GymEnv(BatchedEnv):
             f"{self.id} raised {type(error).__name__}{copy}, {when} step {self._steps}: {error}"
         )
 
-    def _entries(self, **columns: np.ndarray) -> Tensors:
-        entries = {name: torch.from_numpy(column[:, None]) for name, column in columns.items()}
-        entries["observation"] = torch.from_numpy(self._observation.copy())
+    def _entries(self, **columns: np.ndarray) -> Arrays:
+        entries = {name: column[:, None] for name, column in columns.items()}
+        entries["observation"] = self._observation.copy()
+        return entries
+
+    def _tensors(self, arrays: Arrays) -> Tensors:
+        entries = {name: torch.from_numpy(array) for name, array in arrays.items()}
         return entries if self._on_cpu else {k: v.to(self.device) for k, v in entries.items()}
 
 

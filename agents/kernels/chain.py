@@ -16,7 +16,15 @@ from numba import prange
 from numpy import float32 as f32
 from torch import Tensor
 
-from .dense import BLOCK_ROWS, TILE_ROWS, add_column_sums, fast_tanh, multiply, transpose
+from .dense import (
+    BLOCK_ROWS,
+    TILE_ROWS,
+    add_column_sums,
+    fast_tanh,
+    multiply,
+    standardise_rows,
+    transpose,
+)
 from .launch import Threaded, inlined, kernel, pasted, share
 
 LINEAR, TANH, RELU = range(3)
@@ -63,6 +71,28 @@ class FixedChain:
         self._x, self._values = x, np.empty((len(x), self._width), f32)
         _forward(len(x) * self.size, self._plan, self._transposed, x, self._values)
         return self._last(self._values)
+
+    def evaluator(self, mean: np.ndarray, gain: np.ndarray, limit: float, tail: np.ndarray) -> Any:
+        """A function from raw inputs to outputs with `tail` beside them, which keeps nothing.
+
+        It is one kernel, since acting calls it at every step on a few rows.
+        """
+        inputs, outputs = self._rows[0][_INPUTS], self._rows[-1][_OUTPUTS] + len(tail)
+        if not len(mean) == len(gain) == inputs:
+            raise ValueError(f"a layer of {inputs} inputs can't take {len(mean)}")
+        scratch = np.empty((BLOCK_ROWS, inputs), f32), np.empty((BLOCK_ROWS, self._width), f32)
+        fixed = self._plan, self._transposed, mean, gain, limit, tail, *scratch
+
+        def evaluate(x: np.ndarray) -> np.ndarray:
+            if x.shape[1:] != (inputs,):
+                raise ValueError(
+                    f"the network takes observations of shape {(inputs,)}, not {x.shape[1:]}: "
+                    "build it for this env"
+                )
+            _evaluate(x, out := np.empty((len(x), outputs), f32), *fixed)
+            return out
+
+        return evaluate
 
     def backward(self, d: np.ndarray, gradient: np.ndarray, to_inputs: bool = False) -> np.ndarray:
         """Write the parameters' packed `gradient`, and return that of the inputs if asked."""
@@ -199,6 +229,21 @@ def _forward_rows(plan: Any, transposed: Any, x: Any, values: Any, first: int, s
             inputs = _of(values, plan[index - 1], low, high) if index else x[low:high]
             multiply(bias, inputs, weight, _of(values, layer, low, high))
             _activate(values, layer, low, high)
+
+
+@kernel
+def _evaluate(
+    x: Any, out: Any, plan: Any, transposed: Any, mean: Any, gain: Any, limit: float, tail: Any,
+    scaled: Any, values: Any,
+) -> None:  # fmt: skip
+    column, size = plan[-1, _COLUMN], plan[-1, _OUTPUTS]
+    for low in range(0, len(x), len(values)):
+        count = min(len(values), len(x) - low)
+        standardise_rows(x[low : low + count], mean, gain, limit, scaled)
+        _forward_rows(plan, transposed, scaled, values, np.intp(0), count)
+        for n in range(count):
+            for j in range(out.shape[1]):
+                out[low + n, j] = values[n, column + j] if j < size else tail[j - size]
 
 
 @Threaded

@@ -60,7 +60,7 @@ def standardise(inputs: Tensor, mean: Tensor, gain: Tensor, limit: float) -> Ten
     out = np.empty(values.shape, f32)
     rows = (len(values), -1)
     shift, scale = mean.numpy().reshape(-1), gain.numpy().reshape(-1)
-    _standardise(values.reshape(rows), shift, scale, limit, out.reshape(rows))
+    standardise_rows(values.reshape(rows), shift, scale, limit, out.reshape(rows))
     return torch.from_numpy(out)
 
 
@@ -203,7 +203,7 @@ def _tanh_of(values: Any, out: Any) -> None:
 
 
 @kernel
-def _standardise(values: Any, mean: Any, gain: Any, limit: float, out: Any) -> None:
+def standardise_rows(values: Any, mean: Any, gain: Any, limit: float, out: Any) -> None:
     for row in range(len(values)):
         for column in range(len(mean)):
             value = (values[row, column] - mean[column]) * gain[column]

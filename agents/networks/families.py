@@ -16,7 +16,7 @@ from torchrl.modules import IndependentNormal
 
 from ..kernels.sampling import categorical_actions, gaussian_actions
 
-Sampler = Callable[[np.ndarray], Tensor]
+Sampler = Callable[[np.ndarray], np.ndarray]
 
 
 def _exp(columns: Tensor) -> Tensor:
@@ -74,10 +74,10 @@ class Gaussian(Family):
         noise = np.empty((envs, outputs // 2), np.float32)
         draw = torch.from_numpy(noise).normal_
 
-        def sample(values: np.ndarray) -> Tensor:
+        def sample(values: np.ndarray) -> np.ndarray:
             draw()
             gaussian_actions(values, noise, actions := np.empty_like(noise))
-            return torch.from_numpy(actions)
+            return actions
 
         return sample
 
@@ -104,10 +104,10 @@ class Categorical(Family):
         noise = np.empty((envs, outputs), np.float32)
         draw = torch.from_numpy(noise).exponential_
 
-        def sample(values: np.ndarray) -> Tensor:
+        def sample(values: np.ndarray) -> np.ndarray:
             draw()
             categorical_actions(values, noise, actions := np.empty(envs, np.int64))
-            return torch.from_numpy(actions)
+            return actions
 
         return sample
 
@@ -140,7 +140,7 @@ class OneHot(Categorical):
 
     def sampler(self, envs: int, outputs: int) -> Sampler:
         choose = super().sampler(envs, outputs)
-        return lambda values: F.one_hot(choose(values), outputs)
+        return lambda values: (choose(values)[:, None] == np.arange(outputs)).astype(np.int64)
 
 
 FAMILIES = {family.name: family for family in (Gaussian(), Categorical(), OneHot())}

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any, cast
 
+import numpy as np
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule, TensorDictModuleBase
@@ -23,6 +24,7 @@ VALUE_KEY = "state_value"
 
 Act = Callable[[Tensor, State], tuple[Tensor, Tensor, State]]
 """Maps observations and state to actions, the network's outputs and the next state."""
+ActOnArrays = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 
 class Actor(ProbabilisticActor):
@@ -46,28 +48,41 @@ class Actor(ProbabilisticActor):
     def network(self) -> Network:
         return cast(_DistributionParameters, self[0]).network
 
-    # The three methods below let the fast collector work on raw tensors.
+    # The methods below let the fast collector work on raw tensors.
 
     def initial_state(self, envs: int) -> State:
         return self.network.initial_state(envs)
 
     def stepper(self, deterministic: bool = False) -> Act:
         """A function that acts without autograd. It is valid until the weights next change."""
-        family, sampler = self.family, cache(self.family.sampler)
-        if not deterministic and (small := ArrayNetwork.of(self.network)):
+        if not deterministic and (on_arrays := self.array_stepper()):
 
             def act_on_arrays(observation: Tensor, state: State) -> tuple[Tensor, Tensor, State]:
-                outputs = small.forward(small.inputs(observation))
-                return sampler(*outputs.shape)(outputs), torch.from_numpy(outputs), state
+                actions, outputs = on_arrays(observation.numpy(force=True))
+                return torch.from_numpy(actions), torch.from_numpy(outputs), state
 
             return act_on_arrays
-        network = Linearization(self.network, differentiable=False)
+        network, family = Linearization(self.network, differentiable=False), self.family
+        sampler = cache(family.sampler)
 
         def act(observation: Tensor, state: State) -> tuple[Tensor, Tensor, State]:
             outputs = network.step(observation, state)
             if deterministic or not compiled_for(outputs):
                 return family.act(outputs, deterministic), outputs, network.state
-            return sampler(*outputs.shape)(outputs.numpy()), outputs, network.state
+            actions = torch.from_numpy(sampler(*outputs.shape)(outputs.numpy()))
+            return actions, outputs, network.state
+
+        return act
+
+    def array_stepper(self) -> ActOnArrays | None:
+        """`stepper` for NumPy arrays, if the network is small, feed-forward and on the CPU."""
+        if (network := ArrayNetwork.of(self.network)) is None:
+            return None
+        evaluate, sampler = network.evaluator(), cache(self.family.sampler)
+
+        def act(observation: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            outputs = evaluate(np.ascontiguousarray(observation, np.float32))
+            return sampler(*outputs.shape)(outputs), outputs
 
         return act
 

@@ -1,5 +1,7 @@
 """A small feed-forward network run on NumPy arrays, for loops where torch's calls cost the most."""
 
+import math
+from collections.abc import Callable
 from typing import Self
 
 import numpy as np
@@ -15,7 +17,8 @@ from .stages import ChainStage, LogStdStage
 class ArrayNetwork:
     """One compiled chain, and perhaps a log σ. Flat arrays follow the order of `parameters`."""
 
-    def __init__(self, linearization: Linearization) -> None:
+    def __init__(self, network: Network, linearization: Linearization) -> None:
+        self._network = network
         first, *rest = linearization.stages
         assert isinstance(first, ChainStage)
         self._chain, self._prepared = first.chain, linearization.prepared
@@ -30,7 +33,18 @@ class ArrayNetwork:
             return None
         linearization = Linearization(network)
         kinds = [type(stage) for stage in linearization.stages]
-        return cls(linearization) if kinds in ([ChainStage], [ChainStage, LogStdStage]) else None
+        is_chain = kinds in ([ChainStage], [ChainStage, LogStdStage])
+        return cls(network, linearization) if is_chain else None
+
+    def evaluator(self) -> Callable[[np.ndarray], np.ndarray]:
+        """The outputs for raw observations, at the present weights and with no `backward`."""
+        normalizer, shape = self._network.normalizer, self._network.observation_shape
+        if normalizer is None:
+            scaling = np.zeros(shape), np.ones(shape), math.inf
+        else:
+            scaling = normalizer.mean.numpy(), normalizer.gain().numpy(), normalizer.LIMIT
+        tail = np.empty(0, np.float32) if self._log_std is None else self._log_std
+        return self._chain.evaluator(*scaling, tail)
 
     def inputs(self, observation: Tensor) -> np.ndarray:
         return np.ascontiguousarray(self._prepared(observation).numpy())

@@ -13,8 +13,8 @@ from sparsefly.agents.kernels import launch
 
 @pytest.fixture
 def flat_epochs(monkeypatch):
-    made, store = [], flat.FlatEpochs._store
-    monkeypatch.setattr(flat.FlatEpochs, "_store", lambda self: made.append(store(self)))
+    made, store = [], flat.FlatEpochs.store
+    monkeypatch.setattr(flat.FlatEpochs, "store", lambda self: made.append(store(self)))
     return made
 
 

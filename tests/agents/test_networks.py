@@ -11,7 +11,7 @@ from torch import nn
 from torchrl.modules import set_recurrent_mode
 from toys import Toy, later_batch, networks
 
-from sparsefly.agents import make_actor
+from sparsefly.agents import make_actor, make_critic
 from sparsefly.agents.kernels import dense, launch
 from sparsefly.agents.masks.layers import masked_weight
 from sparsefly.agents.networks.blueprint import describe_actor, rebuild_actor
@@ -152,3 +152,19 @@ def test_the_normaliser_is_exact_far_from_zero(sizes):
         normalizer.variance, data.var(0, correction=0), atol=1e-12, rtol=1e-6
     )
     torch.testing.assert_close(normalizer.frozen()(data.float()), normalizer(data.float()))
+
+
+@pytest.mark.parametrize("make", [make_actor, make_critic])
+def test_a_memory_span_keeps_a_cue_that_is_otherwise_lost(make):
+    def left_after_50_steps(**options):
+        lstm = make(Toy(), memory="lstm", **options).network.layers[0]
+        lstm.weight_hh_l0.data.zero_()  # so that each cell only leaks
+        state = {key: torch.ones(1, *shape) for key, shape in lstm.state_shapes.items()}
+        return lstm(torch.zeros(50, 1, 3), state, torch.ones(50, 1))[1]["recurrent_state_c"]
+
+    assert left_after_50_steps().max() < 1e-6
+    kept = left_after_50_steps(memory_span=200)
+    assert kept.max() <= (199 / 200) ** 50
+    assert kept.median().item() == pytest.approx((100 / 101) ** 50, abs=0.1)
+    with pytest.raises(ValueError, match="memory_span must be a whole number of at least 2"):
+        make(Toy(), memory="lstm", memory_span=1)
