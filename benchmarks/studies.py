@@ -48,7 +48,7 @@ def _mujoco() -> dict[str, Case]:
             f"{agent}, {task}, dense": Case(f"agent={agent} {env}"),
             f"{agent}, {task}, sparse": Case(f"agent=sparse_{agent} {env}"),
             f"{agent}, {task}, narrow": Case(f"agent={agent} {env} {_narrow(0.9, *sizes)}"),
-            f"{agent}, {task}, peer": Case(f"agent={agent} {env}", peer=True),
+            f"{agent}, {task}, peer": Case(f"agent={agent} {env}", peer=True, seeds=SEEDS[:1]),
         }
     return cases
 

@@ -21,6 +21,7 @@ from contenders import (
     stock_torchrl,
 )
 
+PEER_ENVS = ["batched", "dummy", "subprocess"]
 WORKLOADS = {
     "plume": Workload("plume", 16, 512, 2048, 2),
     "wide": Workload("plume", 256, 32, 2048, 2, width=1024, sparsity=0.95),
@@ -32,22 +33,22 @@ WORKLOADS = {
 }
 
 
-def contenders(load: Workload) -> dict[str, Callable[[Clock], Iteration]]:
+def contenders(load: Workload, peer_envs: list[str]) -> dict[str, Callable[[Clock], Iteration]]:
     found = {"sparsefly": partial(sparsefly, load)}
     if load.sparsity:
         return found | {"dense": partial(sparsefly, load._replace(sparsity=0.0))}
     if load.env != "plume":
-        for kind in ("batched", "dummy", "subprocess"):
+        for kind in peer_envs:
             found[f"SB3, {kind}"] = partial(stable_baselines, load, vectorisation=kind)
     if load.algorithm == "ppo":
         found["stock TorchRL"] = partial(stock_torchrl, load)
     return found | {"env alone": partial(env_alone, load)}
 
 
-def race(load: Workload, seconds: float) -> None:
+def race(load: Workload, seconds: float, peer_envs: list[str]) -> None:
     torch.manual_seed(0)
     clock, frames = Clock(), load.envs * load.steps
-    runs = {name: build(clock) for name, build in contenders(load).items()}
+    runs = {name: build(clock) for name, build in contenders(load, peer_envs).items()}
     laps: dict[str, list[tuple[float, float, float]]] = {name: [] for name in runs}
     # The first lap warms up, and at least three more follow.
     while len(laps["sparsefly"]) < 4 or sum(t[0] for ts in laps.values() for t in ts[1:]) < seconds:
@@ -70,12 +71,13 @@ def main() -> None:
     parser.add_argument("workload", nargs="+", choices=list(WORKLOADS))
     parser.add_argument("--seconds", type=float, default=10, help="at least, for each race")
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--peer-envs", nargs="+", choices=PEER_ENVS, default=PEER_ENVS)
     options = parser.parse_args()
     for name in options.workload:
         for threads in options.threads:
             torch.set_num_threads(threads)
             print(f"\n{name}, threads: {threads}")
-            race(WORKLOADS[name], options.seconds)
+            race(WORKLOADS[name], options.seconds, options.peer_envs)
 
 
 if __name__ == "__main__":

@@ -2,10 +2,15 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ..kernels.dense import standardise
+from ..kernels.launch import compiled_for
+from ..kernels.moments import merge_moments
+
+_NARROW = 32  # columns; torch sums fewer slowly, and more faster than the kernel
 
 
 class Moments(nn.Module):
@@ -24,7 +29,13 @@ class Moments(nn.Module):
     @torch.no_grad()
     def update(self, samples: Tensor) -> None:
         """Merge a batch (Chan et al. 1979). One that holds NaN or infinity is ignored."""
-        samples = samples.reshape(-1, *self.mean.shape).to(self.mean.dtype)
+        samples = samples.reshape(-1, *self.mean.shape)
+        if compiled_for(samples) and self.mean.is_cpu and self.mean.numel() <= _NARROW:
+            rows = samples.reshape(len(samples), self.mean.numel()).contiguous().numpy(force=True)
+            kept = (buffer.numpy().reshape(-1) for buffer in (self.mean, self.variance, self.count))
+            merge_moments(rows, *kept, np.empty((2, self.mean.numel())))
+            return
+        samples = samples.to(self.mean.dtype)
         mean = samples.mean(0)
         variance = (samples - mean).square().mean(0)
         count = self.count + len(samples)

@@ -140,13 +140,15 @@ def test_an_actor_copies_pickles_and_rebuilds_after_backward(options, discrete):
     assert (actor(inputs[0].clone())["action"] - wanted["action"][0]).abs().max() < 1e-6
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])  # plain, and compiled
 @given(st.lists(st.integers(1, 50), min_size=1, max_size=5))
-def test_the_normaliser_is_exact_far_from_zero(sizes):
-    data = 100 + 0.01 * torch.randn(sum(sizes) + 1, 2, dtype=torch.float64)
+def test_the_normaliser_is_exact_far_from_zero(dtype, sizes):
+    data = (100 + 0.01 * torch.randn(sum(sizes) + 1, 2, dtype=dtype)).double()
     normalizer = Normalizer((2,))
     for part in data.split([1, *sizes]):
-        normalizer.update(part)
-    normalizer.update(torch.tensor([[torch.nan, 1.0]]))
+        normalizer.update(part.to(dtype))
+    for bad in (torch.nan, torch.inf):
+        normalizer.update(torch.tensor([[1.0, bad]], dtype=dtype))
     torch.testing.assert_close(normalizer.mean, data.mean(0))
     torch.testing.assert_close(
         normalizer.variance, data.var(0, correction=0), atol=1e-12, rtol=1e-6
