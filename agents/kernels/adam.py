@@ -15,7 +15,7 @@ def clip_norm(gradient: Any, limit: float) -> float:
     for i in range(len(gradient)):
         total += gradient[i] * gradient[i]
     norm = math.sqrt(total)
-    if not math.isfinite(norm):
+    if not norm < math.inf:
         for i in range(len(gradient)):
             gradient[i] = 0
     elif norm + 1e-6 > limit:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 # Sums may be reordered and fused, but NaN and infinity must still come through.
+# Test for them with `x < inf`: under these flags, the compiler may drop `isfinite`.
 _OPTIONS: dict[str, Any] = {
     "cache": True,
     "nogil": True,

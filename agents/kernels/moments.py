@@ -22,7 +22,7 @@ def merge_moments(samples: Any, mean: Any, variance: Any, count: Any, merged: An
         merged[1, j] = (1 - share) * (variance[j] + share * shift**2) + share * squares / len(
             samples
         )
-        if not math.isfinite(merged[1, j]):
+        if not merged[1, j] < math.inf:
             return
     for j in range(len(mean)):
         mean[j], variance[j] = merged[0, j], merged[1, j]
