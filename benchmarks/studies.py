@@ -5,6 +5,7 @@ import math
 from typing import NamedTuple
 
 SEEDS = (10, 11, 12)  # tuning used seeds below 10
+FRESH_SEEDS = (13, 14, 15)  # for settings that were changed after a run on those three
 WINDS = ("constant", "sparse", "sparser", "switch_once", "switch_many")
 SPARSITIES = (0.5, 0.8, 0.9, 0.95)
 DELAYS = (0, 1, 2, 4, 8, 16, 32)
@@ -44,11 +45,13 @@ def _mujoco() -> dict[str, Case]:
     cases = {}
     for agent, (task, sizes) in itertools.product(("ppo", "trpo"), MUJOCO.items()):
         env = f"env=gym env.id={task}"
+        seeds = FRESH_SEEDS if (agent, task) == ("trpo", "Hopper-v5") else SEEDS
+        dense, name = Case(f"agent={agent} {env}", seeds=seeds), f"{agent}, {task}"
         cases |= {
-            f"{agent}, {task}, dense": Case(f"agent={agent} {env}"),
-            f"{agent}, {task}, sparse": Case(f"agent=sparse_{agent} {env}"),
-            f"{agent}, {task}, narrow": Case(f"agent={agent} {env} {_narrow(0.9, *sizes)}"),
-            f"{agent}, {task}, peer": Case(f"agent={agent} {env}", peer=True, seeds=SEEDS[:1]),
+            f"{name}, dense": dense,
+            f"{name}, sparse": Case(f"agent=sparse_{agent} {env}", seeds=seeds),
+            f"{name}, narrow": Case(f"{dense.arguments} {_narrow(0.9, *sizes)}", seeds=seeds),
+            f"{name}, peer": Case(dense.arguments, peer=True, seeds=seeds[:1]),
         }
     return cases
 
@@ -73,7 +76,7 @@ def studies(mushroom_body: str) -> dict[str, dict[str, Case]]:
     return {
         "cartpole": {
             f"{agent}, {collector}": Case(
-                f"agent={agent} collector={collector} {_CARTPOLE}", seeds=(13, 14, 15)
+                f"agent={agent} collector={collector} {_CARTPOLE}", seeds=FRESH_SEEDS
             )
             for agent in ("ppo", "sparse_ppo")
             for collector in ("fast", "sync", "multi_sync")
@@ -111,7 +114,7 @@ def studies(mushroom_body: str) -> dict[str, dict[str, Case]]:
                 "agent.gae_lambda=0.98",
                 True,
                 WINDS,
-                seeds=(13, 14, 15),  # the mix of winds was chosen on 11 and 12
+                seeds=FRESH_SEEDS,
             )
         },
         "mujoco": _mujoco(),

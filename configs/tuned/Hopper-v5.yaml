@@ -1,9 +1,10 @@
-# With a longer horizon and less exploration, PPO settles for standing still.
+# With a longer horizon and less exploration, some seeds settle for standing still.
 ppo:
   actor: {log_std: -0.3}
   agent: {epochs: 8, recompute_advantages: true}
 trpo:
-  agent: {max_kl: 0.025, cg_steps: 15, damping: 0.05, gamma: 0.995}
+  actor: {log_std: -0.2}
+  agent: {max_kl: 0.025, cg_steps: 15, damping: 0.05}
 sparse_ppo:
   pruning: {start: 0.2, end: 0.7}
 sparse_trpo:
