@@ -145,6 +145,9 @@ def _is_plain_adam(optimizer: Optimizer) -> bool:
     return (
         len(counts) == 1
         and counts != {0}
+        and all(
+            optimizer.state[p][key].shape == p.shape for p in group["params"] for key in _MOMENTS
+        )
         and (group["decoupled_weight_decay"] or not group["weight_decay"])
         and not (group["amsgrad"] or group["maximize"])
         and not (optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)

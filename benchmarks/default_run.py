@@ -25,15 +25,15 @@ def run(folder: Path, seed: int) -> dict[str, float]:
     started = time.perf_counter()
     pipes: Any = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
     process = subprocess.Popen(command, cwd=folder, env=variables, **pipes)
-    progress = [time.perf_counter() - started for line in process.stderr or () if "frames" in line]
+    lines = [(time.perf_counter() - started, line) for line in process.stderr or ()]
     _, status, usage = os.wait4(process.pid, 0)
     seconds = time.perf_counter() - started
     if status:
-        raise SystemExit(f"the run failed: {' '.join(command)}")
+        raise SystemExit("".join(["the run failed:\n", *(line for _, line in lines)]))
     summary = json.loads((folder / f"run{seed}" / "summary.json").read_text())
     return {
         "seconds": seconds,
-        "first progress line, s": progress[0],
+        "first progress line, s": next(at for at, line in lines if "frames" in line),
         "peak GB": usage.ru_maxrss * 1024 / 1e9,
         "frames/s, whole process": summary["frames"] / seconds,
         "frames/s, training": summary["frames_per_second"],

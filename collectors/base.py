@@ -12,7 +12,10 @@ Tensors = dict[str, Tensor]
 
 @runtime_checkable
 class RawEnv(Protocol):
-    """A batched env that also steps on raw tensors, as `sparsefly.envs` do."""
+    """A batched env that also steps on raw tensors, as `sparsefly.envs` do.
+
+    It may also have `array_reset` and `array_step`, which do the same on NumPy arrays.
+    """
 
     def raw_reset(self, which: Tensor | None = None) -> Tensors: ...
     def raw_step(self, action: Tensor) -> Tensors: ...
@@ -21,7 +24,10 @@ class RawEnv(Protocol):
 
 @runtime_checkable
 class RawPolicy(Protocol):
-    """A policy that also acts on raw tensors, as the actors of `make_actor` do."""
+    """A policy that also acts on raw tensors, as the actors of `make_actor` do.
+
+    It may also have `array_stepper`, for NumPy arrays, which gives None where it can't serve.
+    """
 
     def initial_state(self, envs: int) -> Tensors: ...
     def stepper(self) -> Callable[[Tensor, Tensors], tuple[Tensor, Tensor, Tensors]]: ...

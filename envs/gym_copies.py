@@ -50,7 +50,7 @@ def vectorised(spec: EnvSpec, one: gym.Env, count: int, settings: Any) -> Vector
     except (gym.error.Error, TypeError):  # it lacks a setting or wrapper that single copies take
         return None
     mode = native.metadata.get("autoreset_mode")
-    is_cartpole = type(native) is CartPoleVectorEnv and not settings.get("sutton_barto_reward")
+    is_cartpole = type(native) is CartPoleVectorEnv and not native._sutton_barto_reward
     if is_cartpole or mode == AutoresetMode.DISABLED:
         return native
     native.close()

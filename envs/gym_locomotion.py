@@ -6,6 +6,7 @@ test for a fall are worked out together, as the -v5 tasks define them.
 """
 
 import math
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -38,18 +39,25 @@ class Locomotion(Separate):
 
         super().__init__(envs)
         spec: Any = envs[0].spec
-        cores: list[Any] = [env.unwrapped for env in envs]
+        core: Any = envs[0].unwrapped
         self._body, self._time_limit = _BODIES[spec.entry_point], spec.max_episode_steps
-        self._mj_step, self._repeats, self._seconds = mj_step, cores[0].frame_skip, cores[0].dt
-        # The arrays are views of MuJoCo's memory, and last as long as it does.
-        self._copies = [(c.model, c.data, c.data.ctrl, c.data.qpos, c.data.qvel) for c in cores]
-        self._positions = cores[0].model.nq
+        self._mj_step, self._repeats, self._seconds = mj_step, core.frame_skip, core.dt
+        self._positions = core.model.nq
         self._state = np.zeros((len(envs), 1 + self.observation_shape[0]))
         self._steps = np.zeros(len(envs), int)
         self._highest = np.full(self.observation_shape, self._body.others, float)
         self._highest[1] = self._body.pitch
         self._lowest = -self._highest
         self._lowest[0], self._highest[0] = self._body.height
+
+    @cached_property
+    def _copies(self) -> list[tuple[Any, ...]]:
+        """The arrays are views of MuJoCo's memory, so a copy of this object makes its own."""
+        cores: list[Any] = [env.unwrapped for env in self._envs]
+        return [(c.model, c.data, c.data.ctrl, c.data.qpos, c.data.qvel) for c in cores]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_copies"}
 
     @staticmethod
     def serves(env: gym.Env) -> bool:
@@ -65,15 +73,13 @@ class Locomotion(Separate):
     def reset(self, which: np.ndarray, observation: np.ndarray) -> None:
         super().reset(which, observation)
         self._steps[which] = 0
-        for index in np.flatnonzero(which):
-            self._state[index, 0] = self._copies[index][3][0]
 
     def step(self, actions: np.ndarray, observation: np.ndarray) -> Outcome:
         body, state, split = self._body, self._state, self._positions
-        x_before = state[:, 0].copy()
+        x_before = np.empty(len(state))
         for i, (model, data, control, positions, velocities) in enumerate(self._copies):
             self.active = i
-            control[:] = actions[i]
+            control[:], x_before[i] = actions[i], positions[0]
             self._mj_step(model, data, self._repeats)
             state[i, :split], state[i, split:] = positions, velocities
         self._steps += 1

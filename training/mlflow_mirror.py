@@ -2,11 +2,10 @@
 
 import json
 import re
-import sqlite3
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import closing, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from functools import cached_property
 from importlib.metadata import distribution, version
 from pathlib import Path
@@ -17,7 +16,7 @@ from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.entities import LoggedModelOutput, Metric, Param, RunTag
 from mlflow.exceptions import MlflowException
-from sqlalchemy import URL
+from sqlalchemy.engine import URL
 
 from . import run_folder as files
 from .run_folder import read_config, read_json, read_record, scan_metrics, write_json
@@ -77,7 +76,7 @@ class Mirror:
             file.parent.mkdir(parents=True, exist_ok=True)
         # Processes that build one SQLite store together break it.
         with nullcontext() if file is None else FileLock(f"{file}.lock"):
-            if file is not None and not file.exists():
+            if file is not None and not (file.exists() and file.stat().st_size):
                 files.write_atomically(file, _empty_store())
             client = MlflowClient(self._uri)
             artifacts = None if file is None else (file.parent / "mlruns").as_uri()
@@ -162,8 +161,7 @@ def _empty_store() -> bytes:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         file = Path(folder, "mlflow.db")
         MlflowClient(URL.create("sqlite", database=file.as_posix()).render_as_string())
-        with closing(sqlite3.connect(file)) as database:
-            return database.serialize()
+        return file.read_bytes()
 
 
 def _experiment_id(client: MlflowClient, name: str, artifacts: str | None) -> str:

@@ -4,8 +4,8 @@ Importing MLflow, building a store and logging are seconds of pure Python, which
 take the interpreter lock from training. A process also outlives a trainer that is killed outright,
 and so can report that.
 
-Its input is a line of JSON settings, then "start", then "end". Each line of its output is the
-present problem as JSON, or null. It exits with 0 only if everything was sent.
+Its input is a line of JSON settings, then "start", perhaps "yield", and "end". Each line of its
+output is the present problem as JSON, or null. It exits with 0 only if everything was sent.
 """
 
 import itertools
@@ -21,6 +21,7 @@ from typing import TextIO
 
 from filelock import FileLock
 
+from .spare_time import yield_to_others
 from .tracking import without_passwords
 
 _INTERVAL_SECONDS = 5.0
@@ -32,9 +33,10 @@ def main() -> int:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # MLflow prints
-    settings = json.loads(sys.stdin.readline())
+    first_line = sys.stdin.readline()
+    settings = json.loads(first_line)
     commands: queue.SimpleQueue[str] = queue.SimpleQueue()
-    threading.Thread(target=_read_commands, args=(commands,), daemon=True).start()
+    threading.Thread(target=_read_commands, args=(commands, first_line), daemon=True).start()
 
     from .mlflow_mirror import Mirror
 
@@ -58,10 +60,25 @@ def main() -> int:
         return 0 if _attempt(mirror.send_ending, replies) else 1
 
 
-def _read_commands(commands: queue.SimpleQueue[str]) -> None:
-    for line in sys.stdin:
-        commands.put(line.strip())
-    commands.put("end")  # the trainer has gone
+def _read_commands(commands: queue.SimpleQueue[str], first_line: str) -> None:
+    """This thread keeps its priority."""
+    command = None
+    for command in map(str.strip, sys.stdin):
+        if command == "yield":
+            yield_to_others(os.getpid())
+        else:
+            commands.put(command)
+    # The trainer has gone. If it was killed, nobody is left to see that the main thread starves.
+    if command == "yield" and sys.platform == "linux":
+        _start_again(f"{first_line}start\n")
+    commands.put("end")
+
+
+def _start_again(lines: str) -> None:
+    reader, writer = os.pipe()
+    os.write(writer, lines.encode())
+    os.dup2(reader, 0)
+    os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
 
 
 def _attempt(action: Callable[[], object], replies: TextIO) -> bool:

@@ -18,12 +18,17 @@ _LOOK_SECONDS, _LOOKS = 0.25, 8
 _LEAST_SHARE = 0.05  # of one core
 
 
-def run_in_spare_time(pid: int, on_starving: Callable[[], None]) -> None:
-    """Only root can undo this, so `on_starving` must replace the process if there is no time."""
+def yield_to_others(thread: int) -> None:
+    """Only root can undo this, so a thread that gets no time has to be replaced."""
     if sys.platform == "linux":
-        with suppress(OSError, psutil.Error):
+        with suppress(OSError):
+            os.sched_setscheduler(thread, os.SCHED_IDLE, os.sched_param(0))
+
+
+def watch_for_starving(pid: int, on_starving: Callable[[], None]) -> None:
+    if sys.platform == "linux":
+        with suppress(psutil.Error):
             process = psutil.Process(pid)
-            os.sched_setscheduler(pid, os.SCHED_IDLE, os.sched_param(0))
             threading.Thread(target=_watch, args=(process, on_starving), daemon=True).start()
 
 

@@ -17,7 +17,7 @@ from typing import IO, Any, cast
 from urllib.error import HTTPError
 
 from .run_folder import MLFLOW_LINK, Claim, StrPath, link_summary, read_json, read_record
-from .spare_time import run_in_spare_time
+from .spare_time import watch_for_starving
 
 _SQLITE = "sqlite:///"
 _PROBE_SECONDS, _CONNECT_SECONDS, _ENDING_SECONDS = 4, 60, 180
@@ -63,7 +63,7 @@ def _needs_parsing(text: str) -> bool:
 
 def _parsed(uri: str) -> Any:
     """SQLAlchemy is slow to import, but its releases differ in how they read % and ?."""
-    from sqlalchemy import make_url
+    from sqlalchemy.engine import make_url
 
     return make_url(uri)
 
@@ -98,7 +98,9 @@ class Tracker:
         self._is_started = True
         self._say("start")
         if beside_training:
-            run_in_spare_time(self._process.pid, self._replace)
+            with self._lock:
+                self._write("yield")
+            watch_for_starving(self._process.pid, self._replace)
 
     def close(self) -> str | None:
         """Wait for the rest to be sent. Returns what went wrong, if anything is still unsent."""

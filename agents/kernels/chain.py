@@ -97,7 +97,7 @@ class FixedChain:
     def backward(self, d: np.ndarray, gradient: np.ndarray, to_inputs: bool = False) -> np.ndarray:
         """Write the parameters' packed `gradient`, and return that of the inputs if asked."""
         x = self._x
-        pieces = min(-(-len(x) // _ROWS_PER_PIECE), _MOST_PIECES)
+        pieces = min(max(-(-len(x) // _ROWS_PER_PIECE), 1), _MOST_PIECES)
         sums, dx = np.zeros((pieces, self.size), f32), np.empty_like(x if to_inputs else x[:0])
         scratch = np.empty((pieces, 2 * BLOCK_ROWS, self._width), f32)
         work = 2 * len(x) * self.size
@@ -300,8 +300,9 @@ def _pull_rows(
     for low in range(first, stop, len(flowing)):
         high = min(low + len(flowing), stop)
         for n in range(high - low):
-            for j in range(d.shape[1]):
-                flowing[n, plan[-1, _COLUMN] + j] = d[low + n, j]
+            source, target = d[low + n], flowing[n, plan[-1, _COLUMN] :]
+            for j in range(len(source)):
+                target[j] = source[j]
         for index in range(len(plan) - 1, -1, -1):
             layer = plan[index]
             _times_slope(flowing, values[low:high], layer)

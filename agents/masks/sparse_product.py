@@ -21,7 +21,8 @@ def sparse_linear(pattern: Pattern, weights: Tensor, input: Tensor, bias: Tensor
     if _is_reverse_mode_only(weights, x, bias):
         out = _Layer.apply(pattern, weights, x, bias)
     else:
-        out = _run(_Product, pattern, _values(pattern, weights), x, None, bias)
+        values = _run(_Move, pattern, weights) if weights.ndim == 2 else weights
+        out = _run(_Product, pattern, values, x, None, bias)
     return out if input.ndim == 2 else out.view(*input.shape[:-1], pattern.out_features)
 
 
@@ -60,16 +61,23 @@ class _Layer(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Tensor:
         ctx.pattern, weights, x, bias = args
-        values = ctx.pattern.gather(weights) if weights.ndim == 2 else None
-        ctx.save_for_backward(weights, x, values)
-        return ctx.pattern.forward(weights if values is None else values, x, bias)
+        # Like the dense product, a masked layer keeps a copy, and so allows a step before backward.
+        ctx.weights, values = weights, ctx.pattern.gather(weights) if weights.ndim == 2 else weights
+        ctx.save_for_backward(values, x)
+        return ctx.pattern.forward(values, x, bias)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
-        (grad,), (weights, x, values), pattern = cotangents, ctx.saved_tensors, ctx.pattern
+        (grad,), (values, x), pattern, weights = (
+            cotangents,
+            ctx.saved_tensors,
+            ctx.pattern,
+            ctx.weights,
+        )
         _, to_weights, to_x, to_bias = ctx.needs_input_grad
-        if values is None or torch.is_grad_enabled():  # a higher order must reach the weights
-            values = _values(pattern, weights)
+        if weights.ndim == 2 and torch.is_grad_enabled():  # a higher order must reach the weights
+            now = _run(_Move, pattern, weights)
+            values = values + (now - now.detach())
         dx = _run(_Product, pattern, values, None, grad, None) if to_x else None
         d_values = _run(_Product, pattern, None, x, grad, None) if to_weights else None
         if d_values is not None and weights.ndim == 2:
@@ -174,10 +182,6 @@ class _Product(torch.autograd.Function):
         batch = args[mapped[0]].movedim(in_dims[mapped[0]], 0)
         out = _run(_Product, *_replaced(args, mapped[0], batch.flatten(0, 1)))
         return out.unflatten(0, batch.shape[:2]), 0
-
-
-def _values(pattern: Pattern, weights: Tensor) -> Tensor:
-    return _run(_Move, pattern, weights) if weights.ndim == 2 else weights
 
 
 def _is_reverse_mode_only(*operands: Tensor | None) -> bool:

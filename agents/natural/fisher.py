@@ -96,7 +96,7 @@ class LinearizedFisher(Fisher):
         unflatten(self._model, vector)  # a replay would broadcast a vector of the wrong shape
         self._products += 1
         if self._products == 2:  # the first product warms up, and may be the only one
-            self._replay = recorded(super().__matmul__, vector)
+            self._replay = recorded(super().__matmul__, vector.to(self._outputs.dtype))
         return (self._replay or super().__matmul__)(vector)
 
     def _product(self, tangents: Mapping[Tensor, Tensor]) -> Mapping[Tensor, Tensor]:

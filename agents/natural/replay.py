@@ -15,7 +15,8 @@ _latest: dict[torch.device, tuple[torch.cuda.Stream, torch.cuda.CUDAGraph]] = {}
 
 def recorded(function: Callable[[Tensor], Tensor], example: Tensor) -> Callable[[Tensor], Tensor]:
     """`function` must have run before, and must read no value on the host."""
-    device, given = example.device, example.clone()
+    with torch.inference_mode(False):
+        device, given = example.device, example.clone()
     stream, previous = _latest.get(device) or (torch.cuda.Stream(device), None)
     graph = torch.cuda.CUDAGraph()
     # Unlike `torch.cuda.graph`, this never waits for the device.

@@ -69,7 +69,7 @@ class Actor(ProbabilisticActor):
             outputs = network.step(observation, state)
             if deterministic or not compiled_for(outputs):
                 return family.act(outputs, deterministic), outputs, network.state
-            actions = torch.from_numpy(sampler(*outputs.shape)(outputs.numpy()))
+            actions = torch.from_numpy(sampler(*outputs.shape)(outputs.numpy(force=True)))
             return actions, outputs, network.state
 
         return act

@@ -30,7 +30,8 @@ class Moments(nn.Module):
     def update(self, samples: Tensor) -> None:
         """Merge a batch (Chan et al. 1979). One that holds NaN or infinity is ignored."""
         samples = samples.reshape(-1, *self.mean.shape)
-        if compiled_for(samples) and self.mean.is_cpu and self.mean.numel() <= _NARROW:
+        is_exact = self.mean.is_cpu and self.mean.dtype is torch.float64
+        if compiled_for(samples) and is_exact and self.mean.numel() <= _NARROW:
             rows = samples.reshape(len(samples), self.mean.numel()).contiguous().numpy(force=True)
             kept = (buffer.numpy().reshape(-1) for buffer in (self.mean, self.variance, self.count))
             merge_moments(rows, *kept, np.empty((2, self.mean.numel())))

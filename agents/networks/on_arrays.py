@@ -11,6 +11,7 @@ from ..kernels.chain import joined
 from ..kernels.launch import compiled_for
 from .linearization import Linearization
 from .network import Network
+from .normalizer import Normalizer
 from .stages import ChainStage, LogStdStage
 
 
@@ -42,7 +43,7 @@ class ArrayNetwork:
         if normalizer is None:
             scaling = np.zeros(shape), np.ones(shape), math.inf
         else:
-            scaling = normalizer.mean.numpy(), normalizer.gain().numpy(), normalizer.LIMIT
+            scaling = normalizer.mean.numpy(), normalizer.gain().numpy(), Normalizer.LIMIT
         tail = np.empty(0, np.float32) if self._log_std is None else self._log_std
         return self._chain.evaluator(*scaling, tail)
 

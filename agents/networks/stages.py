@@ -138,7 +138,8 @@ class ChainStage(Stage):
         self.chain, self._differentiable = chain.FixedChain(layers), differentiable
 
     def run(self, inputs: Tensor) -> Tensor:
-        if self._differentiable or len(inputs) <= _ROWS_AT_ONCE:
+        has_hidden_layers = len(self.chain.parameters) > 2
+        if self._differentiable or not has_hidden_layers or len(inputs) <= _ROWS_AT_ONCE:
             return self.chain.run(inputs)
         return torch.cat([self.chain.run(part) for part in inputs.split(_ROWS_AT_ONCE)])
 
@@ -177,7 +178,7 @@ class LogStdStage(Stage):
         self.log_std = layer.log_std
 
     def run(self, inputs: Tensor) -> Tensor:
-        return _beside(inputs, self.log_std)
+        return _beside(inputs, self.log_std.detach())
 
     def push(self, d_inputs: Tensor | None, tangents: Tangents) -> Tensor:
         assert d_inputs is not None, "the means come from a layer with parameters"

@@ -1,3 +1,4 @@
+import dataclasses
 import pickle
 import threading
 
@@ -202,3 +203,12 @@ def test_a_replica_is_built_without_the_running_copies_or_the_registry():
 def test_what_cannot_work_is_refused(settings, message):
     with pytest.raises(ValueError, match=message):
         make_env("Shows-v0", **settings)
+
+
+def test_a_cartpole_registered_with_another_reward_keeps_it(monkeypatch):
+    spec = dataclasses.replace(
+        gym.spec("CartPole-v1"), id="Barto-v0", kwargs={"sutton_barto_reward": True}
+    )
+    monkeypatch.setitem(gym.registry, spec.id, spec)
+    batch = collect(make_env(spec.id, num_envs=2, seed=0), 60)
+    assert batch["next", "reward"].equal(-batch["next", "terminated"].float())

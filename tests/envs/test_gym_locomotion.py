@@ -1,3 +1,5 @@
+import copy
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -44,3 +46,16 @@ def test_every_step_equals_gymnasiums(task):
 @pytest.mark.filterwarnings("ignore:.*out of date")
 def test_any_other_task_is_stepped_by_gymnasium(task, settings):
     assert not isinstance(make_copies(task, 2, settings)[0], Locomotion)
+
+
+def test_a_copy_moves_its_own_bodies():
+    first = make_copies("Hopper-v5", 2, {})[0]
+    seen, push = np.zeros((2, 2, 11), np.float32), np.ones((2, 3), np.float32)
+    first.seeds = [3, 4]
+    first.reset(np.ones(2, bool), seen[0])
+    first.step(push, seen[0])
+    for copies, observation in zip((first, copy.deepcopy(first)), seen, strict=True):
+        copies.seeds = [1, 2]
+        copies.reset(np.ones(2, bool), observation)
+        copies.step(push, observation)
+    np.testing.assert_array_equal(*seen)

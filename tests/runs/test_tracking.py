@@ -225,7 +225,7 @@ def test_a_sender_that_gets_no_spare_time_is_replaced(tmp_path, monkeypatch):
     loop = run.iterate(3 * BATCH)
     next(loop)
     first, core = run._tracker._process, {min(os.sched_getaffinity(0))}
-    assert os.sched_getscheduler(first.pid) == os.SCHED_IDLE
+    wait_until(lambda: os.sched_getscheduler(first.pid) == os.SCHED_IDLE)
     with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
         try:
             for pid in (busy.pid, first.pid):
@@ -233,6 +233,7 @@ def test_a_sender_that_gets_no_spare_time_is_replaced(tmp_path, monkeypatch):
             wait_until(lambda: run._tracker._process is not first)
         finally:
             busy.kill()
+    wait_until(lambda: read_json(folder / "mlflow.json"))
     assert os.sched_getscheduler(run._tracker._process.pid) == os.SCHED_OTHER
     list(loop)
     assert_has_every_row_once(client_of(uri), run.summary["mlflow_run_id"], folder)

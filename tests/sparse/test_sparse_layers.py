@@ -225,3 +225,17 @@ def test_a_whole_brain_trains_without_a_dense_matrix():
     optimizer.step()
     assert layer(x).norm() < out.norm()
     assert optimizer.state[layer.values]["exp_avg"].shape == places.shape
+
+
+def test_a_step_between_forward_and_backward_is_allowed_as_when_dense():
+    slopes = []
+    for execution in ("dense", "sparse"):
+        torch.manual_seed(0)
+        layer = apply_masks(nn.Linear(6, 5), {"weight": torch.rand(5, 6) < 0.5})
+        set_execution(layer, execution)
+        x = torch.randn(4, 6, requires_grad=True)
+        loss = layer(x).square().sum()
+        with torch.no_grad():
+            layer.weight.add_(1.0)
+        slopes.append(torch.autograd.grad(loss, [x, layer.weight]))
+    torch.testing.assert_close(*slopes)
