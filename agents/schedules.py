@@ -7,7 +7,9 @@ come, so a resumed run needs nothing from it.
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -26,7 +28,8 @@ from .masks.pruning import (
     prune_by_magnitude,
     rewire,
 )
-from .steps import log_probabilities, network_inputs, values, weighted_mean
+from .masks.refit import refitted
+from .steps import distribution, log_probabilities, network_inputs, values, weighted_mean
 from .surgery.chain import hidden_sizes, network_of, shrink_network
 from .surgery.importance import importance_by_activation, importance_by_magnitude
 
@@ -77,7 +80,8 @@ class GradualPruning(Schedule):
     """Prunes the smallest weights along a cubic curve, from `start` to `sparsity` at `end`.
 
     `scope` spreads the sparsity over the layers by "erk" or "uniform", or with "global" ranks all
-    weights together. It acts every `interval`, and always at the end.
+    weights together. It acts every `interval`, and always at the end. With `refit`, the linear
+    layers' remaining weights then make up for the lost ones, as fitted on the latest rollout.
     """
 
     sparsity: float = 0.9
@@ -85,6 +89,7 @@ class GradualPruning(Schedule):
     end: float = field(default=0.8, kw_only=True)
     interval: float = field(default=0.005, kw_only=True)
     scope: Scope = field(default="erk", kw_only=True)
+    refit: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         check_sparsity(self.sparsity)
@@ -100,10 +105,15 @@ class GradualPruning(Schedule):
     def apply(self, agent: Agent, before: float, now: float) -> Change:
         progress = 1.0 if now >= self.end else (now - self.start) / (self.end - self.start)
         sparsity = cubic_sparsity(self.sparsity, progress)
-        removed = sum(
-            prune_by_magnitude(model, sparsity, self.scope, agent.optimizers, self.sparsity)
-            for model in self._models(agent)
-        )
+        removed = 0
+        for model in self._models(agent):
+            run = partial(
+                values if model is agent.critic else distribution, model, agent.latest or {}
+            )
+            with refitted(model, run) if self.refit and agent.latest else nullcontext():
+                removed += prune_by_magnitude(
+                    model, sparsity, self.scope, agent.optimizers, self.sparsity
+                )
         return Change({"pruned_weights": removed}, {})
 
 

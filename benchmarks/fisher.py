@@ -18,8 +18,8 @@ from torch import distributions as D
 from torch.profiler import ProfilerActivity, profile
 
 from sparsefly.agents import Fisher, make_actor
-from sparsefly.agents.natural.trust_region import conjugate_gradient
 from sparsefly.agents.networks.modules import Actor
+from sparsefly.agents.solver import conjugate_gradient
 from sparsefly.collectors import make_collector
 from sparsefly.envs import make_env
 
@@ -93,7 +93,7 @@ def compare(steps: int, envs: int, device: str) -> None:
     )
 
     def solve(target: Tensor) -> Tensor:
-        return conjugate_gradient(Fisher.of_actor(actor, batch, 0.1), target, 10)[0]
+        return conjugate_gradient(Fisher.of_actor(actor, batch, 0.1).__matmul__, target, 10)[0]
 
     (whole,) = milliseconds([solve], vector, 5)
     print(f"  a new operator and ten steps of conjugate gradient: {whole:.0f} ms")

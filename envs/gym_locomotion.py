@@ -88,7 +88,7 @@ class Locomotion(Separate):
         reward = speed - body.control_cost * np.square(actions).sum(1)
         fallen, success = np.zeros((2, len(state)), bool)
         if body.healthy_reward:
-            healthy = ((self._lowest < seen) & (seen < self._highest)).all(1)
+            healthy: Any = ((self._lowest < seen) & (seen < self._highest)).all(1)
             reward, fallen = reward + body.healthy_reward * healthy, ~healthy
             velocities = observation[:, split - 1 :]
             velocities.clip(-body.fastest_seen, body.fastest_seen, velocities)

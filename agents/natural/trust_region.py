@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from ..checks import check_count, check_number
+from ..solver import conjugate_gradient
 from .divergence import detached, mean_kl
 from .fisher import Fisher, flatten, unflatten
 from .unfused import Unfused
@@ -85,26 +86,6 @@ class TrustRegion:
         return search(self, model, gradient, fisher, detached(old), unfused, objective, weight)
 
 
-def conjugate_gradient(fisher: Fisher, target: Tensor, steps: int) -> tuple[Tensor, Tensor]:
-    """Solve F x = target, and return x and the residual, target − F x.
-
-    Stopping early would need the host to read the residual. Instead, once it is down to rounding
-    error, the remaining steps have length zero.
-    """
-    solution, residual, direction = torch.zeros_like(target), target, target
-    square = residual @ residual
-    negligible = square * torch.finfo(target.dtype).eps ** 2
-    for _ in range(steps):
-        product = fisher @ direction
-        curvature = direction @ product
-        finished = (square <= negligible) | (curvature <= 0)
-        length = torch.where(finished, 0.0, square / curvature)
-        solution, residual = solution + length * direction, residual - length * product
-        previous, square = square, residual @ residual
-        direction = residual + torch.where(finished, 0.0, square / previous) * direction
-    return solution, residual
-
-
 @torch.no_grad()
 def search(
     region: TrustRegion,
@@ -117,7 +98,7 @@ def search(
     weight: Tensor | None,
 ) -> TrustRegionStep:
     """Take the step, given the objective's gradient. The host reads the device once a trial."""
-    direction, residual = conjugate_gradient(fisher, gradient, region.cg_steps)
+    direction, residual = conjugate_gradient(fisher.__matmul__, gradient, region.cg_steps)
     size = gradient.norm()
     # xᵀ F x comes from the residual, which saves a product.
     step = direction * (2 * region.max_kl / (direction @ (gradient - residual))).sqrt()

@@ -13,7 +13,7 @@ from torchrl.modules import TanhNormal, set_recurrent_mode
 from toys import Toy, later_batch, networks
 
 from sparsefly.agents import Fisher, TrustRegion, apply_masks
-from sparsefly.agents.natural.trust_region import conjugate_gradient
+from sparsefly.agents.solver import conjugate_gradient
 
 
 def dense_fisher(model, distribution, weight=None):
@@ -182,7 +182,7 @@ def test_conjugate_gradient_solves_and_survives_extra_steps(size):
     )
     matrix = root @ root.T + torch.eye(size)
     torch.testing.assert_close(
-        conjugate_gradient(matrix, target, 50)[0], torch.linalg.solve(matrix, target)
+        conjugate_gradient(matrix.__matmul__, target, 50)[0], torch.linalg.solve(matrix, target)
     )
 
 
