@@ -2,7 +2,8 @@ ppo:
   agent: {learning_rate: 8.0e-4, recompute_advantages: true}
 trpo:
   agent: {max_kl: 0.025, cg_steps: 15, damping: 0.05}
+# A gait takes half of the run to appear, and pruning before that often prevents it.
 sparse_ppo:
-  pruning: {start: 0.1, end: 0.6}
+  pruning: {start: 0.4, end: 0.85, refit: true}
 sparse_trpo:
-  pruning: {start: 0.1, end: 0.6}
+  pruning: {start: 0.4, end: 0.85, refit: true}
