@@ -9,6 +9,8 @@ from .network import Network
 from .recurrent import State
 from .stages import ByParameter, RecurrentStage, stages_for
 
+_ROWS_AT_ONCE = 1024
+
 
 class Linearization:
     """Call it on a batch once, then `push` and `pull` as often as needed.
@@ -24,6 +26,15 @@ class Linearization:
             self._normalize = None if network.normalizer is None else network.normalizer.frozen()
             self.stages = stages_for(network.layers, differentiable)
         self.state: State = {}
+        # Where nothing is kept, a part of the batch at a time stays in the processor's cache.
+        self._in_parts = (
+            not differentiable
+            and network.like.is_cpu
+            and all(
+                stage.is_written_out and not isinstance(stage, RecurrentStage)
+                for stage in self.stages
+            )
+        )
 
     @torch.no_grad()
     def __call__(
@@ -31,7 +42,11 @@ class Linearization:
     ) -> Tensor:
         """The outputs of `Network.forward`. The last state is left in `state`."""
         self._axes = observation.shape[:2]
-        outputs = self._run(observation.flatten(0, 1), state, keep, self._axes[0])
+        rows = observation.flatten(0, 1)
+        if self._in_parts and len(rows) > _ROWS_AT_ONCE:
+            outputs = torch.cat([self.step(part, {}) for part in rows.split(_ROWS_AT_ONCE)])
+        else:
+            outputs = self._run(rows, state, keep, self._axes[0])
         return outputs.unflatten(0, self._axes)
 
     @property

@@ -23,7 +23,6 @@ ByParameter = dict[Tensor, Tensor]
 Tangents = Mapping[Tensor, Tensor]
 
 _LARGEST_CHAINED = 128 * 128  # weights; a larger layer does better in torch, or run sparse
-_ROWS_AT_ONCE = 1024  # where no activation is kept, so that they stay in the cache
 _CHAINED_ACTIVATIONS: dict[Any, int] = {nn.Tanh: chain.TANH, nn.ReLU: chain.RELU}
 
 
@@ -62,13 +61,13 @@ def stages_for(layers: Iterable[nn.Module], differentiable: bool) -> list[Stage]
             chained[-1] = chained[-1]._replace(activation=_CHAINED_ACTIVATIONS[kind])
         else:
             if chained:
-                stages.append(ChainStage(chained, differentiable))
+                stages.append(ChainStage(chained))
                 chained = []
             generic = _AnyRecurrentLayer if isinstance(layer, Recurrent) else _AnyLayer
             stages.append(
                 _STAGES[kind](layer) if kind in _STAGES else generic(layer, differentiable)
             )
-    return [*stages, ChainStage(chained, differentiable)] if chained else stages
+    return [*stages, ChainStage(chained)] if chained else stages
 
 
 def _link(layer: Any) -> chain.Layer | None:
@@ -134,14 +133,11 @@ class _Linear(Stage):
 class ChainStage(Stage):
     """Small linear layers in a row, each with its activation, compiled."""
 
-    def __init__(self, layers: list[chain.Layer], differentiable: bool) -> None:
-        self.chain, self._differentiable = chain.FixedChain(layers), differentiable
+    def __init__(self, layers: list[chain.Layer]) -> None:
+        self.chain = chain.FixedChain(layers)
 
     def run(self, inputs: Tensor) -> Tensor:
-        has_hidden_layers = len(self.chain.parameters) > 2
-        if self._differentiable or not has_hidden_layers or len(inputs) <= _ROWS_AT_ONCE:
-            return self.chain.run(inputs)
-        return torch.cat([self.chain.run(part) for part in inputs.split(_ROWS_AT_ONCE)])
+        return self.chain.run(inputs)
 
     def push(self, d_inputs: Tensor | None, tangents: Tangents) -> Tensor:
         return self.chain.push(d_inputs, [tangents[p] for p in self.chain.parameters])

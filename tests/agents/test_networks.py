@@ -170,3 +170,11 @@ def test_a_memory_span_keeps_a_cue_that_is_otherwise_lost(make):
     assert kept.median().item() == pytest.approx((100 / 101) ** 50, abs=0.1)
     with pytest.raises(ValueError, match="memory_span must be a whole number of at least 2"):
         make(Toy(), memory="lstm", memory_span=1)
+
+
+@pytest.mark.parametrize("width", [8, 200])
+def test_a_long_batch_run_in_parts_gives_the_modules_outputs(width):
+    network = make_actor(Toy(), hidden=(width, width), sparsity=0.9).network
+    observation = torch.randn(3, 700, 3)
+    outputs = Linearization(network, differentiable=False)(observation)
+    torch.testing.assert_close(outputs, network(observation)[0])
