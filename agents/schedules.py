@@ -29,7 +29,8 @@ from .masks.pruning import (
     rewire,
 )
 from .masks.refit import refitted
-from .steps import distribution, log_probabilities, network_inputs, values, weighted_mean
+from .masks.sensitivity import sensitivities
+from .steps import log_probabilities, network_inputs, values, weighted_mean
 from .surgery.chain import hidden_sizes, network_of, shrink_network
 from .surgery.importance import importance_by_activation, importance_by_magnitude
 
@@ -80,8 +81,10 @@ class GradualPruning(Schedule):
     """Prunes the smallest weights along a cubic curve, from `start` to `sparsity` at `end`.
 
     `scope` spreads the sparsity over the layers by "erk" or "uniform", or with "global" ranks all
-    weights together. It acts every `interval`, and always at the end. With `refit`, the linear
-    layers' remaining weights then make up for the lost ones, as fitted on the latest rollout.
+    weights together. It acts every `interval`, and always at the end.
+
+    Two options use the latest rollout. `by="fisher"` ranks a weight by the KL that its loss would
+    cause. With `refit`, the linear layers' remaining weights make up for the lost ones.
     """
 
     sparsity: float = 0.9
@@ -89,6 +92,7 @@ class GradualPruning(Schedule):
     end: float = field(default=0.8, kw_only=True)
     interval: float = field(default=0.005, kw_only=True)
     scope: Scope = field(default="erk", kw_only=True)
+    by: Literal["magnitude", "fisher"] = field(default="magnitude", kw_only=True)
     refit: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
@@ -97,6 +101,8 @@ class GradualPruning(Schedule):
         check_number("interval", self.interval, 0, 1)
         if self.scope not in ("erk", "uniform", "global"):
             raise ValueError(f"scope must be erk, uniform or global, not {self.scope!r}")
+        if self.by not in ("magnitude", "fisher"):
+            raise ValueError(f"by must be magnitude or fisher, not {self.by!r}")
 
     def is_due(self, before: float, now: float) -> bool:
         ends = before <= self.end <= now
@@ -105,14 +111,13 @@ class GradualPruning(Schedule):
     def apply(self, agent: Agent, before: float, now: float) -> Change:
         progress = 1.0 if now >= self.end else (now - self.start) / (self.end - self.start)
         sparsity = cubic_sparsity(self.sparsity, progress)
-        removed = 0
+        removed, steps = 0, agent.latest or {}  # with a lag, the first batches bring no update
         for model in self._models(agent):
-            run = partial(
-                values if model is agent.critic else distribution, model, agent.latest or {}
-            )
-            with refitted(model, run) if self.refit and agent.latest else nullcontext():
+            run = partial(values if model is agent.critic else log_probabilities, model, steps)
+            scales = sensitivities(model, run) if self.by == "fisher" and steps else None
+            with refitted(model, run) if self.refit and steps else nullcontext():
                 removed += prune_by_magnitude(
-                    model, sparsity, self.scope, agent.optimizers, self.sparsity
+                    model, sparsity, self.scope, agent.optimizers, self.sparsity, scales
                 )
         return Change({"pruned_weights": removed}, {})
 

@@ -50,8 +50,8 @@ def _mujoco() -> dict[str, Case]:
         cases |= {
             f"{name}, dense": dense,
             f"{name}, sparse": Case(f"agent=sparse_{agent} {env}", seeds=seeds),
-            f"{name}, narrow": Case(f"{dense.arguments} {_narrow(0.9, *sizes)}", seeds=seeds[:1]),
-            f"{name}, peer": Case(dense.arguments, peer=True, seeds=seeds[:1]),
+            f"{name}, narrow": Case(f"{dense.arguments} {_narrow(0.9, *sizes)}", seeds=seeds),
+            f"{name}, peer": Case(dense.arguments, peer=True, seeds=seeds),
         }
     return cases
 

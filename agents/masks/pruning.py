@@ -1,7 +1,7 @@
 """Rules that change the masks of any masked model: pruning by magnitude, and rewiring."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Literal
 
 import torch
@@ -44,24 +44,26 @@ def prune_by_magnitude(
     scope: Scope,
     optimizers: Sequence[Optimizer] = (),
     final: float | None = None,
+    scales: Mapping[Tensor, Tensor] | None = None,
 ) -> int:
     """Mask the smallest active weights until `sparsity` is reached, and return how many went.
 
-    No weight comes back, so rounding must never take a layer below its count at `final`.
+    With `scales`, each weight is ranked by its size times its scale. No weight comes back, so
+    rounding must never take a layer below its count at `final`.
     """
     targets = prunable(model)
     sizes = [target.mask.numel() for target in targets]
+    scores = [t.weight.abs() * (1 if scales is None else scales[t.weight]) for t in targets]
     if scope == "global":
-        scores = torch.cat([target.weight.abs().flatten() for target in targets])
+        together = torch.cat([score.flatten() for score in scores])
         among = torch.cat([target.mask.flatten() for target in targets])
-        masks = largest(scores, round((1 - sparsity) * sum(sizes)), among).split(sizes)
+        masks = largest(together, round((1 - sparsity) * sum(sizes)), among).split(sizes)
     else:
         shapes = [target.mask.shape for target in targets]
         counts = active_counts(shapes, sparsity, scope)
         floors = counts if final is None else active_counts(shapes, final, scope)
         counts = _within(list(map(max, counts, floors)), [int(t.mask.sum()) for t in targets])
-        pairs = zip(targets, counts, strict=True)
-        masks = [largest(target.weight.abs(), count, target.mask) for target, count in pairs]
+        masks = list(map(largest, scores, counts, [target.mask for target in targets]))
     removed = 0
     for target, mask in zip(targets, masks, strict=True):
         if gone := int(target.mask.sum() - mask.sum()):

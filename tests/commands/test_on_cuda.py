@@ -20,7 +20,8 @@ CASES = [
     "agent=sparse_lstm_trpo collector=multi_sync shrink.hidden=[32]",
     "agent=lstm_ppo shrink.hidden=[32] shrink.critic=true",
     "agent=sparse_ppo pruning.method=rigl",
-    "agent=sparse_ppo pruning.refit=true",
+    "agent=sparse_ppo pruning.refit=true pruning.by=fisher pruning.scope=global",
+    "agent=sparse_lstm_trpo pruning.method=gradual pruning.by=fisher",
     "agent=sparse_trpo pruning.method=set actor.execution=sparse",
     "agent=connectome_ppo connectome.form=recurrent",
 ]
