@@ -1,4 +1,4 @@
-"""Refuses settings that are out of range, by name."""
+"""Refuses settings and inputs that are out of range, by name."""
 
 import math
 from numbers import Integral, Real
@@ -20,3 +20,12 @@ def check_number(
 def check_count(name: str, value: object, low: int = 1) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < low:
         raise ValueError(f"{name} must be a whole number of at least {low}, not {value!r}")
+
+
+def check_observations(found: tuple[int, ...], wanted: tuple[int, ...]) -> None:
+    """Of one observation's shape. The kernels check no bounds."""
+    if found != wanted:
+        raise ValueError(
+            f"the network takes observations of shape {wanted}, not {tuple(found)}: "
+            "build it for this env"
+        )

@@ -30,11 +30,13 @@ from .masks.pruning import (
 )
 from .masks.refit import refitted
 from .masks.sensitivity import sensitivities
-from .steps import log_probabilities, network_inputs, values, weighted_mean
+from .steps import Steps, log_probabilities, network_inputs, values, weighted_mean
 from .surgery.chain import hidden_sizes, network_of, shrink_network
 from .surgery.importance import importance_by_activation, importance_by_magnitude
 
 Importance = Literal["magnitude", "activation"]
+
+_FRAMES_TO_RANK = 4096
 
 
 class Change(NamedTuple):
@@ -76,6 +78,12 @@ def _crosses(interval: float, before: float, now: float) -> bool:
     return interval == 0 or math.floor(now / interval) > math.floor(before / interval)
 
 
+def _first_envs(steps: Steps) -> Steps:
+    """Whole sequences, of about as many frames as it takes to rank weights."""
+    count = math.ceil(_FRAMES_TO_RANK / len(steps["done"]))
+    return {key: value[:, :count] for key, value in steps.items()}
+
+
 @dataclass(frozen=True)
 class GradualPruning(Schedule):
     """Prunes the smallest weights along a cubic curve, from `start` to `sparsity` at `end`.
@@ -113,9 +121,13 @@ class GradualPruning(Schedule):
         sparsity = cubic_sparsity(self.sparsity, progress)
         removed, steps = 0, agent.latest or {}  # with a lag, the first batches bring no update
         for model in self._models(agent):
-            run = partial(values if model is agent.critic else log_probabilities, model, steps)
-            scales = sensitivities(model, run) if self.by == "fisher" and steps else None
-            with refitted(model, run) if self.refit and steps else nullcontext():
+            results = partial(values if model is agent.critic else log_probabilities, model)
+            scales = None
+            if self.by == "fisher" and steps:
+                scales = sensitivities(model, partial(results, _first_envs(steps)))
+            with (
+                refitted(model, partial(results, steps)) if self.refit and steps else nullcontext()
+            ):
                 removed += prune_by_magnitude(
                     model, sparsity, self.scope, agent.optimizers, self.sparsity, scales
                 )

@@ -92,9 +92,8 @@ class Mirror:
         (client, experiment_id), uri = self._connection, without_passwords(self._uri)
         record, link = read_record(self._folder), read_json(self._folder / files.MLFLOW_LINK)
         if link.get("uri") != uri or not _has_run(client, link["run_id"]):
-            started = round(record["started"] * 1000)
-            run = client.create_run(experiment_id, started, run_name=self._folder.name)
-            link = {"uri": uri, "run_id": run.info.run_id, "frames": 0}
+            run_id = _new_run(client, experiment_id, round(record["started"] * 1000), self._folder)
+            link = {"uri": uri, "run_id": run_id, "frames": 0}
             write_json(self._folder / files.MLFLOW_LINK, link)
         run_id, config = link["run_id"], read_config(self._folder)
         client.update_run(run_id, "RUNNING")
@@ -175,6 +174,15 @@ def _experiment_id(client: MlflowClient, name: str, artifacts: str | None) -> st
     if experiment.lifecycle_stage != "active":
         raise ValueError(f"the experiment {name!r} was deleted: restore it or choose another")
     return experiment.experiment_id
+
+
+def _new_run(client: MlflowClient, experiment_id: str, started: int, folder: Path) -> str:
+    """An earlier try may have made the run, and then been killed or lost the reply."""
+    for run in client.search_runs([experiment_id], f"attributes.start_time = {started}"):
+        if run.data.tags.get("run_dir") == str(folder) and "ending" not in run.data.tags:
+            return run.info.run_id
+    tags = {"run_dir": str(folder)}
+    return client.create_run(experiment_id, started, tags, folder.name).info.run_id
 
 
 def _has_run(client: MlflowClient, run_id: str) -> bool:

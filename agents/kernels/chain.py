@@ -16,6 +16,7 @@ from numba import prange
 from numpy import float32 as f32
 from torch import Tensor
 
+from ..checks import check_observations
 from .dense import (
     BLOCK_ROWS,
     TILE_ROWS,
@@ -84,11 +85,7 @@ class FixedChain:
         fixed = self._plan, self._transposed, mean, gain, limit, tail, *scratch
 
         def evaluate(x: np.ndarray) -> np.ndarray:
-            if x.shape[1:] != (inputs,):
-                raise ValueError(
-                    f"the network takes observations of shape {(inputs,)}, not {x.shape[1:]}: "
-                    "build it for this env"
-                )
+            check_observations(x.shape[1:], (inputs,))
             _evaluate(x, out := np.empty((len(x), outputs), f32), *fixed)
             return out
 

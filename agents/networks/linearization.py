@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from ..checks import check_observations
 from .network import Network
 from .recurrent import State
 from .stages import ByParameter, RecurrentStage, stages_for
@@ -81,12 +82,7 @@ class Linearization:
 
     def prepared(self, x: Tensor) -> Tensor:
         """Observations as the first stage takes them."""
-        # The kernels check no bounds.
-        if x.shape[1:] != (shape := self._network.observation_shape):
-            raise ValueError(
-                f"the network takes observations of shape {shape}, not {tuple(x.shape[1:])}: "
-                "build it for this env"
-            )
+        check_observations(x.shape[1:], self._network.observation_shape)
         if x.requires_grad or x.dtype is not self._dtype:
             x = x.detach().to(self._dtype)
         return x if self._normalize is None else self._normalize(x)

@@ -5,8 +5,6 @@ ppo:
 trpo:
   actor: {log_std: -0.7}
   agent: {max_kl: 0.025, cg_steps: 15, damping: 0.05, gamma: 0.98, gae_lambda: 0.92}
-# Refitting did worse here, and with a late window the gait collapsed.
-sparse_ppo:
-  pruning: {start: 0.1, end: 0.6}
-sparse_trpo:
-  pruning: {start: 0.1, end: 0.6}
+sparse_ppo: &sparse
+  pruning: {start: 0.2, end: 0.7, scope: global, by: fisher, refit: true}
+sparse_trpo: *sparse

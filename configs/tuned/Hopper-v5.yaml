@@ -5,7 +5,6 @@ ppo:
 trpo:
   actor: {log_std: -0.2}
   agent: {max_kl: 0.025, cg_steps: 15, damping: 0.05}
-sparse_ppo:
-  pruning: {start: 0.2, end: 0.7, refit: true}
-sparse_trpo:
-  pruning: {start: 0.2, end: 0.7, refit: true}
+sparse_ppo: &sparse
+  pruning: {start: 0.2, end: 0.7, scope: global, by: fisher, refit: true}
+sparse_trpo: *sparse

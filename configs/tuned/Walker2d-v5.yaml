@@ -3,7 +3,6 @@ ppo:
 trpo:
   agent: {max_kl: 0.025, cg_steps: 15, damping: 0.05}
 # A gait takes half of the run to appear, and pruning before that often prevents it.
-sparse_ppo:
-  pruning: {start: 0.4, end: 0.85, refit: true}
-sparse_trpo:
-  pruning: {start: 0.4, end: 0.85, refit: true}
+sparse_ppo: &sparse
+  pruning: {start: 0.4, end: 0.85, scope: global, by: fisher, refit: true}
+sparse_trpo: *sparse

@@ -85,6 +85,27 @@ def test_a_run_reaches_the_local_store(tmp_path, monkeypatch):
     assert not [*tmp_path.rglob("*.pkl"), *tmp_path.rglob("*.pt*")]
 
 
+@pytest.mark.slow
+def test_a_run_whose_creation_was_never_noted_is_not_made_twice(tmp_path, monkeypatch):
+    from sparsefly.training import mlflow_mirror
+
+    def lost(*_):
+        raise ConnectionError
+
+    uri, folder = f"sqlite:///{tmp_path}/mlflow.db", tmp_path / "run"
+    skip_pictures(monkeypatch)
+    train(local_run(small_trainer(), folder), 2)
+    with monkeypatch.context() as patch:
+        patch.setattr(mlflow_mirror, "write_json", lost)
+        with pytest.raises(ConnectionError):
+            mlflow_mirror.Mirror(uri, folder, "sparsefly").send_progress()
+    mirror = mlflow_mirror.Mirror(uri, folder, "sparsefly")
+    mirror.send_progress()
+    client, experiment_id = mirror.connect()
+    (run,) = client.search_runs([experiment_id])
+    assert_has_every_row_once(client, run.info.run_id, folder)
+
+
 def test_the_environment_names_the_default_store(tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", "sqlite:////data/runs.db")
     assert resolve_uri(True, tmp_path) == "sqlite:////data/runs.db"
