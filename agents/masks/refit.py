@@ -7,6 +7,7 @@ a layer computed (Hassibi and Stork 1993; by layer, Frantar and Alistarh 2022).
 from collections import defaultdict
 from collections.abc import Callable, Generator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -36,15 +37,13 @@ def refitted(model: nn.Module, run: Callable[[], object]) -> Generator[None]:
     yield
     with torch.no_grad(), ExitStack() as hooks:
         for layer in (layer for layer in layers if len(before[layer]) == 1):
-            fit = layer.register_forward_pre_hook(
-                lambda m, inputs: _fit(m, inputs[0], before[m][0])
-            )
-            hooks.enter_context(fit)
+            fit = partial(_fit, wanted=before[layer][0])
+            hooks.enter_context(layer.register_forward_pre_hook(fit))
         run()
 
 
-def _fit(layer: MaskedLinear, inputs: Tensor, wanted: Tensor) -> None:
-    x = inputs.reshape(-1, layer.in_features)
+def _fit(layer: MaskedLinear, inputs: tuple[Tensor, ...], wanted: Tensor) -> None:
+    x = inputs[0].reshape(-1, layer.in_features)
     error = wanted.reshape(len(x), -1) - F.linear(
         x, masked_weight(layer), masked_weight(layer, "bias")
     )
