@@ -7,13 +7,14 @@ come, so a resumed run needs nothing from it.
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.distributions import Normal
 
 from .agent import Agent
 from .checks import check_number
@@ -28,15 +29,25 @@ from .masks.pruning import (
     prune_by_magnitude,
     rewire,
 )
-from .masks.refit import refitted
 from .masks.sensitivity import sensitivities
-from .steps import Steps, log_probabilities, network_inputs, values, weighted_mean
+from .natural.fisher import Fisher, LinearizedFisher
+from .natural.refit import refitted
+from .networks.linearization import Linearization
+from .steps import (
+    Steps,
+    distribution,
+    is_built_in,
+    log_probabilities,
+    network_inputs,
+    values,
+    weighted_mean,
+)
 from .surgery.chain import hidden_sizes, network_of, shrink_network
 from .surgery.importance import importance_by_activation, importance_by_magnitude
 
 Importance = Literal["magnitude", "activation"]
 
-_FRAMES_TO_RANK = 4096
+_FRAMES_TO_PRUNE_BY = 4096
 
 
 class Change(NamedTuple):
@@ -79,9 +90,22 @@ def _crosses(interval: float, before: float, now: float) -> bool:
 
 
 def _first_envs(steps: Steps) -> Steps:
-    """Whole sequences, of about as many frames as it takes to rank weights."""
-    count = math.ceil(_FRAMES_TO_RANK / len(steps["done"]))
+    """Whole sequences, of about as many frames as it takes to rank and refit weights."""
+    count = math.ceil(_FRAMES_TO_PRUNE_BY / len(steps["done"]))
     return {key: value[:, :count] for key, value in steps.items()}
+
+
+def _refitted(agent: Agent, model: Any, steps: Steps) -> AbstractContextManager[None]:
+    if model is agent.critic:  # for which the KL is half the squared error
+        return refitted(model, lambda: Normal(values(model, steps), 1.0))
+
+    def fisher(damping: float) -> Fisher:
+        network = Linearization(model.network)
+        outputs = network(*network_inputs(model, steps))
+        return LinearizedFisher(model, network, outputs, torch.ones_like(steps["weight"]), damping)
+
+    policy = partial(distribution, model, steps)
+    return refitted(model, policy, fisher if is_built_in(model) else None)
 
 
 @dataclass(frozen=True)
@@ -92,7 +116,7 @@ class GradualPruning(Schedule):
     weights together. It acts every `interval`, and always at the end.
 
     Two options use the latest rollout. `by="fisher"` ranks a weight by the KL that its loss would
-    cause. With `refit`, the linear layers' remaining weights make up for the lost ones.
+    cause. With `refit`, the remaining weights make up for the lost ones.
     """
 
     sparsity: float = 0.9
@@ -119,15 +143,12 @@ class GradualPruning(Schedule):
     def apply(self, agent: Agent, before: float, now: float) -> Change:
         progress = 1.0 if now >= self.end else (now - self.start) / (self.end - self.start)
         sparsity = cubic_sparsity(self.sparsity, progress)
-        removed, steps = 0, agent.latest or {}  # with a lag, the first batches bring no update
+        # With a lag, the first batches bring no update.
+        removed, steps = 0, _first_envs(agent.latest) if agent.latest else {}
         for model in self._models(agent):
-            results = partial(values if model is agent.critic else log_probabilities, model)
-            scales = None
-            if self.by == "fisher" and steps:
-                scales = sensitivities(model, partial(results, _first_envs(steps)))
-            with (
-                refitted(model, partial(results, steps)) if self.refit and steps else nullcontext()
-            ):
+            results = partial(values if model is agent.critic else log_probabilities, model, steps)
+            scales = sensitivities(model, results) if self.by == "fisher" and steps else None
+            with _refitted(agent, model, steps) if self.refit and steps else nullcontext():
                 removed += prune_by_magnitude(
                     model, sparsity, self.scope, agent.optimizers, self.sparsity, scales
                 )

@@ -1,7 +1,10 @@
 """Tiny envs and batches whose right answers are known."""
 
 import torch
+from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
+from torch import nn
 from torchrl.data import Bounded, Categorical
+from torchrl.modules import LSTMModule, ProbabilisticActor, TanhNormal
 
 from sparsefly.agents import make_actor, make_critic
 from sparsefly.collectors import make_collector
@@ -65,6 +68,23 @@ def networks(env, **options):
         for parameter in actor.parameters():
             parameter.add_(0.3 * torch.randn_like(parameter))
     return actor, make_critic(env, hidden=(6, 5), memory=options.get("memory"))
+
+
+def own_networks(recurrent):
+    def body(prefix):
+        if not recurrent:
+            return TensorDictModule(
+                nn.Sequential(nn.Linear(3, 16), nn.Tanh()), ["observation"], [prefix]
+            )
+        state = [f"{prefix}_h", f"{prefix}_c"]
+        outputs = [prefix, *(("next", key) for key in state)]
+        return LSTMModule(3, 16, in_keys=["observation", *state], out_keys=outputs)
+
+    head = nn.Sequential(nn.Linear(16, 4), NormalParamExtractor())
+    policy = TensorDictSequential(body("a"), TensorDictModule(head, ["a"], ["loc", "scale"]))
+    actor = ProbabilisticActor(policy, ["loc", "scale"], distribution_class=TanhNormal)
+    value = TensorDictModule(nn.Linear(16, 1), ["v"], ["state_value"])
+    return actor, TensorDictSequential(body("v"), value)
 
 
 def rollouts(env, actor, steps=9):

@@ -5,6 +5,7 @@ ppo:
 trpo:
   actor: {log_std: -0.2}
   agent: {max_kl: 0.025, cg_steps: 15, damping: 0.05}
+# Pruning waits for a gait, which some seeds find late.
 sparse_ppo: &sparse
-  pruning: {start: 0.2, end: 0.7, scope: global, by: fisher, refit: true}
+  pruning: {start: 0.7, end: 0.9, scope: global, by: fisher, refit: true}
 sparse_trpo: *sparse

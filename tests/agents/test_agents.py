@@ -2,10 +2,8 @@ import copy
 
 import pytest
 import torch
-from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
 from torch import nn
-from torchrl.modules import LSTMModule, ProbabilisticActor, TanhNormal
-from toys import Toy, is_unchanged, later_batch, networks, rollouts, snapshot
+from toys import Toy, is_unchanged, later_batch, networks, own_networks, rollouts, snapshot
 
 from sparsefly.agents import PPO, TRPO, OnlineActorCritic, make_actor, make_critic
 from sparsefly.training import Trainer
@@ -123,23 +121,6 @@ def test_trpo_narrows_the_policy_under_a_quadratic_cost():
     ):
         pass
     assert (actor.network.layers[-1].log_std < -0.7).all()
-
-
-def own_networks(recurrent):
-    def body(prefix):
-        if not recurrent:
-            return TensorDictModule(
-                nn.Sequential(nn.Linear(3, 16), nn.Tanh()), ["observation"], [prefix]
-            )
-        state = [f"{prefix}_h", f"{prefix}_c"]
-        outputs = [prefix, *(("next", key) for key in state)]
-        return LSTMModule(3, 16, in_keys=["observation", *state], out_keys=outputs)
-
-    head = nn.Sequential(nn.Linear(16, 4), NormalParamExtractor())
-    policy = TensorDictSequential(body("a"), TensorDictModule(head, ["a"], ["loc", "scale"]))
-    actor = ProbabilisticActor(policy, ["loc", "scale"], distribution_class=TanhNormal)
-    value = TensorDictModule(nn.Linear(16, 1), ["v"], ["state_value"])
-    return actor, TensorDictSequential(body("v"), value)
 
 
 @pytest.mark.parametrize("recurrent", [False, True])

@@ -1,0 +1,73 @@
+"""Lets the weights that survive pruning take over from those that went.
+
+Hidden units are strongly correlated, so Gauss-Newton steps on the survivors restore most of what a
+network computed. The first step is the update of Optimal Brain Surgeon (Hassibi and Stork 1993).
+"""
+
+from collections.abc import Callable, Generator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+from torch.distributions import Distribution
+
+from ..solver import conjugate_gradient
+from .divergence import detached, mean_kl
+from .fisher import Fisher, flatten, unflatten
+from .unfused import Unfused
+
+_DAMPING = 0.01  # so that weights stay put where the data says little
+_ROUNDS, _CG_STEPS = 3, 30
+_SHARES = (1.0, 0.5, 0.25, 0.125, 0.0)  # of a step: the last puts the weights back
+_NEGLIGIBLE_KL = 1e-4  # a hundredth of a usual policy update
+
+
+@contextmanager
+def refitted(
+    model: nn.Module,
+    distribution: Callable[[], Distribution],
+    fisher: Callable[[float], Fisher] | None = None,
+) -> Generator[None]:
+    """Change masks inside. The model is then fitted to the distribution that it gave before.
+
+    `fisher(damping)` may give a faster operator than the general one.
+    """
+
+    def now() -> Distribution:
+        with Unfused():
+            return distribution()
+
+    def error() -> Tensor:
+        # In the other direction, a Gaussian would widen to cover what its mean can't fit.
+        return mean_kl(now(), before)
+
+    with torch.no_grad():
+        before = detached(now())
+    yield
+    trainable = [p for p in model.parameters() if p.requires_grad]
+    for _ in range(_ROUNDS):
+        with torch.enable_grad():
+            kl = error()
+        if not (kl.requires_grad and kl > _NEGLIGIBLE_KL):
+            return
+        slopes = torch.autograd.grad(kl, trainable, materialize_grads=True)
+        gradient = flatten(model, dict(zip(trainable, slopes, strict=True)))
+        metric = fisher(_DAMPING) if fisher else Fisher(model, distribution, _DAMPING)
+        step, _ = conjugate_gradient(metric.__matmul__, -gradient, _CG_STEPS)
+        if not _descend(model, step, error, kl.detach()):
+            return
+
+
+@torch.no_grad()
+def _descend(model: nn.Module, step: Tensor, error: Callable[[], Tensor], start: Tensor) -> bool:
+    """Take the longest share of the step that lowers the error, or leave the model as it was."""
+    if not step.isfinite().all():
+        return False
+    moves = unflatten(model, step)
+    saved = {p: p.clone() for p in moves if p.requires_grad}
+    for share in _SHARES:
+        for parameter, value in saved.items():
+            parameter.copy_(value.add(moves[parameter], alpha=share))
+        if share and error() < start:
+            return True
+    return False
