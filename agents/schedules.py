@@ -30,9 +30,8 @@ from .masks.pruning import (
     rewire,
 )
 from .masks.sensitivity import sensitivities
-from .natural.fisher import Fisher, LinearizedFisher
+from .natural.fisher import LinearizedFisher
 from .natural.refit import refitted
-from .networks.linearization import Linearization
 from .steps import (
     Steps,
     distribution,
@@ -98,12 +97,7 @@ def _first_envs(steps: Steps) -> Steps:
 def _refitted(agent: Agent, model: Any, steps: Steps) -> AbstractContextManager[None]:
     if model is agent.critic:  # for which the KL is half the squared error
         return refitted(model, lambda: Normal(values(model, steps), 1.0))
-
-    def fisher(damping: float) -> Fisher:
-        network = Linearization(model.network)
-        outputs = network(*network_inputs(model, steps))
-        return LinearizedFisher(model, network, outputs, torch.ones_like(steps["weight"]), damping)
-
+    fisher = partial(LinearizedFisher.of_steps, model, steps, torch.ones_like(steps["weight"]))
     policy = partial(distribution, model, steps)
     return refitted(model, policy, fisher if is_built_in(model) else None)
 

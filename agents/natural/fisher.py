@@ -10,7 +10,7 @@ from torch.distributions import Distribution
 from ..checks import check_number
 from ..networks.linearization import Linearization
 from ..networks.modules import Actor
-from ..steps import network_inputs, read_steps
+from ..steps import Steps, network_inputs, read_steps
 from .divergence import detached, mean_kl
 from .replay import recorded
 from .unfused import Unfused
@@ -57,9 +57,8 @@ class Fisher:
     @staticmethod
     def of_actor(actor: Actor, batch: TensorDictBase, damping: float = 0.0) -> "Fisher":
         """The operator of a built-in actor on a collector's batch, with no double backward."""
-        steps, network = read_steps(batch, actor, actor), Linearization(actor.network)
-        outputs = network(*network_inputs(actor, steps))
-        return LinearizedFisher(actor, network, outputs, steps["weight"], damping)
+        steps = read_steps(batch, actor, actor)
+        return LinearizedFisher.of_steps(actor, steps, steps["weight"], damping)
 
     def __matmul__(self, vector: Tensor) -> Tensor:
         product = flatten(self._model, self._product(unflatten(self._model, vector.detach())))
@@ -88,6 +87,12 @@ class LinearizedFisher(Fisher):
         self._share = (weight / weight.sum().clamp(min=1)).unsqueeze(-1)
         self._products = 0
         self._replay: Callable[[Tensor], Tensor] | None = None
+
+    @staticmethod
+    def of_steps(actor: Actor, steps: Steps, weight: Tensor, damping: float) -> "LinearizedFisher":
+        network = Linearization(actor.network)
+        outputs = network(*network_inputs(actor, steps))
+        return LinearizedFisher(actor, network, outputs, weight, damping)
 
     def __matmul__(self, vector: Tensor) -> Tensor:
         vector = vector.detach()
