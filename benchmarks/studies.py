@@ -105,7 +105,7 @@ def studies(mushroom_body: str) -> dict[str, dict[str, Case]]:
             "hover": Case("agent=sparse_ppo env=hover", timed=True),
             "fixation": Case("agent=sparse_ppo env=fixation", timed=True),
             "homing 50": Case("agent=lstm_ppo env=homing", timed=True),
-            "homing 100": Case(f"agent=lstm_ppo {_LONG_TRIP}", timed=True),
+            "homing 100": Case(f"agent=lstm_ppo {_LONG_TRIP}", timed=True, seeds=FRESH_SEEDS),
             "homing 100, feed-forward": Case(f"agent=ppo {_LONG_TRIP}"),
         },
         "winds": {
