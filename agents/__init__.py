@@ -1,5 +1,11 @@
 """Agents and their networks, and the same masks, pruning, Fisher and delay for your own models."""
 
+import sys
+
+from .algorithms.losses import TRPOLoss
+from .algorithms.online import OnlineActorCritic
+from .algorithms.ppo import PPO
+from .algorithms.trpo import TRPO
 from .connectome import (
     Connectome,
     lesion,
@@ -19,12 +25,8 @@ from .masks.sparse_linear import SparseLinear
 from .natural.fisher import Fisher
 from .natural.trust_region import TrustRegion
 from .networks.build import make_actor, make_critic
-from .objectives import TRPOLoss
-from .online import OnlineActorCritic
-from .ppo import PPO
 from .schedules import SET, GradualPruning, RigL, UnitPruning
 from .surgery import compact, remove_units, replace_module, resize_to
-from .trpo import TRPO
 
 __all__ = [
     "PPO",
@@ -60,3 +62,8 @@ __all__ = [
     "set_execution",
     "synthetic_mushroom_body",
 ]
+
+# Modules that users pickled whole name the files in which their classes then were.
+_MOVED = {"networks.families": "networks.heads", "objectives": "algorithms.losses"}
+for _old, _new in _MOVED.items():
+    sys.modules[f"{__name__}.{_old}"] = sys.modules[f"{__name__}.{_new}"]

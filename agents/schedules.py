@@ -16,7 +16,16 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Normal
 
-from .agent import Agent
+from .algorithms.agent import Agent
+from .algorithms.rollout import (
+    Steps,
+    distribution,
+    is_built_in,
+    log_probabilities,
+    network_inputs,
+    values,
+    weighted_mean,
+)
 from .checks import check_number
 from .masks.allocation import check_sparsity
 from .masks.census import count_weights
@@ -32,15 +41,6 @@ from .masks.pruning import (
 from .masks.sensitivity import sensitivities
 from .natural.fisher import LinearizedFisher
 from .natural.refit import refitted
-from .steps import (
-    Steps,
-    distribution,
-    is_built_in,
-    log_probabilities,
-    network_inputs,
-    values,
-    weighted_mean,
-)
 from .surgery.chain import hidden_sizes, network_of, shrink_network
 from .surgery.importance import importance_by_activation, importance_by_magnitude
 

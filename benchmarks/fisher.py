@@ -18,8 +18,8 @@ from torch import distributions as D
 from torch.profiler import ProfilerActivity, profile
 
 from sparsefly.agents import Fisher, make_actor
+from sparsefly.agents.natural.solver import conjugate_gradient
 from sparsefly.agents.networks.modules import Actor
-from sparsefly.agents.solver import conjugate_gradient
 from sparsefly.collectors import make_collector
 from sparsefly.envs import make_env
 

@@ -25,7 +25,7 @@ def train(case: Case, seed: int, alone: bool) -> Result:
     started = time.perf_counter()
     from sparsefly.envs import make_env
     from sparsefly.training import evaluate
-    from sparsefly.training.experiment import build_trainer, resolve
+    from sparsefly.training.config.experiment import build_trainer, resolve
 
     config = resolve([*case.arguments.split(), f"seed={seed}", *([] if alone else ["threads=1"])])
     if case.peer:

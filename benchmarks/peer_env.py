@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
-from sparsefly.envs.gym_adapter import make_copies
+from sparsefly.envs.gym.adapter import make_copies
 
 
 class BatchedVecEnv(VecEnv):

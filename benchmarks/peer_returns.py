@@ -14,7 +14,7 @@ import torch
 from peer_env import BatchedVecEnv
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sparsefly.training.experiment import build_env
+from sparsefly.training.config.experiment import build_env
 
 
 def peer_result(config: dict[str, Any]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ import psutil
 import torch
 
 from sparsefly.training import Run, Trainer
-from sparsefly.training.experiment import build_trainer, resolve
+from sparsefly.training.config.experiment import build_trainer, resolve
 
 Config = dict[str, Any]
 

@@ -15,8 +15,8 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
+from .pool import WorkerLostError, WorkerRollouts
 from .worker import Update, Worker, unpack
-from .workers import WorkerLostError, WorkerRollouts
 
 _GPU_SHARE = 0.2  # of a worker whose env is on CUDA
 _CLOSING_SECONDS = 5

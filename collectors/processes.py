@@ -15,9 +15,9 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.collectors import MultiSyncCollector
 
+from .pool import WorkerLostError, WorkerRollouts
 from .stock import version_options
 from .worker import Job, Update, Worker, pack, unpack
-from .workers import WorkerLostError, WorkerRollouts
 
 
 class ProcessRollouts(WorkerRollouts):

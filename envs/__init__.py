@@ -3,7 +3,7 @@
 from .drawing import plot_flights
 from .flights import record_flights
 from .fly import FlyEnv
-from .gym_tasks import register_tasks as _register_tasks
+from .gym.tasks import register_tasks as _register_tasks
 from .registry import make_env
 from .task import Start, Step, Task
 

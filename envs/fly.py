@@ -11,8 +11,8 @@ from torchrl.data import Bounded
 from .base import BatchedEnv, Tensors
 from .drawing import render_frame
 from .episodes import Episodes
-from .plume import Plume
 from .task import Flight, Task
+from .tasks.plume.task import Plume
 
 
 class FlyEnv(BatchedEnv):

@@ -7,13 +7,13 @@ import gymnasium
 import torch
 
 from .base import BatchedEnv
-from .fixation import Fixation
 from .fly import FlyEnv
-from .gym_adapter import GymEnv
-from .homing import Homing
-from .hover import Hover
-from .plume import Plume, PlumeMemory
+from .gym.adapter import GymEnv
 from .task import Task
+from .tasks.fixation.task import Fixation
+from .tasks.homing.task import Homing
+from .tasks.hover.task import Hover
+from .tasks.plume.task import Plume, PlumeMemory
 
 TASKS: dict[str, type[Task]] = {
     "plume": Plume,

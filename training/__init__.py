@@ -4,25 +4,25 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .config.experiment import build_trainer, resolve
     from .evaluation import evaluate
-    from .experiment import build_trainer, resolve
-    from .policy_file import load_policy
-    from .run import Run
-    from .run_folder import read_config, read_metrics
-    from .tracking import send_run
+    from .runs.folder import read_config, read_metrics
+    from .runs.policy_file import load_policy
+    from .runs.run import Run
+    from .tracking.tracker import send_run
     from .trainer import Trainer
 
 # Imported on first use, so that the command line can answer --help without loading torch.
 _MODULES = {
-    "Run": "run",
+    "Run": "runs.run",
     "Trainer": "trainer",
-    "build_trainer": "experiment",
+    "build_trainer": "config.experiment",
     "evaluate": "evaluation",
-    "load_policy": "policy_file",
-    "read_config": "run_folder",
-    "read_metrics": "run_folder",
-    "resolve": "experiment",
-    "send_run": "tracking",
+    "load_policy": "runs.policy_file",
+    "read_config": "runs.folder",
+    "read_metrics": "runs.folder",
+    "resolve": "config.experiment",
+    "send_run": "tracking.tracker",
 }
 
 __all__ = [

@@ -10,7 +10,7 @@ from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 from ..collectors.stock import prepared
 from ..envs.base import BatchedEnv
 from ..envs.fly import FlyEnv
-from ..envs.gym_adapter import GymEnv
+from ..envs.gym.adapter import GymEnv
 from ..envs.task import Flight
 
 _LONGEST_EPISODE = 100_000  # for an env with no time limit, in which a good policy never ends

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .policy_file import load_policy
+from .runs.policy_file import load_policy
 
 
 class PolicyModel:

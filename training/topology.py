@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 import torch
 
-from ..agents.agent import Agent
+from ..agents.algorithms.agent import Agent
+from ..agents.algorithms.rollout import choices, distribution, is_built_in, network_inputs
 from ..agents.masks.census import count_by_layer
 from ..agents.natural.divergence import detached, mean_kl
 from ..agents.networks.linearization import Linearization
 from ..agents.schedules import Change
-from ..agents.steps import choices, distribution, is_built_in, network_inputs
 from ..agents.surgery.chain import network_of
 from ..agents.surgery.compaction import count_disconnected
 from ..collectors.base import Rollouts

@@ -12,7 +12,7 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
-from ..agents.agent import Agent
+from ..agents.algorithms.agent import Agent
 from ..agents.checks import check_count
 from ..agents.masks.census import count_weights
 from ..agents.schedules import Change, Importance, Schedule, UnitPruning

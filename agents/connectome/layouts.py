@@ -8,13 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from .annotations import FIELDS
-from .cells import (
-    holds_numbers,
-    is_number,
-    read_counts,
-    read_ids,
-    read_labels,
-)
+from .cells import holds_numbers, is_number, read_counts, read_ids, read_labels
 from .tables import Column, Table, column_key
 
 # Names as `column_key` gives them, with {} for pre or post. The earlier one wins.

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..kernels import launch
-from ..kernels.sparse import same_bytes
+from ..backends.cpu import launch
+from ..backends.cpu.sparse import same_bytes
 from .sparse_pattern import Pattern
 from .sparse_product import is_unwrapped
 

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..kernels import sparse as kernels
-from ..kernels.launch import compiled_for
-from ..kernels.sparse_layout import Runs, cut_into_runs, tile_width
+from ..backends.cpu import sparse as kernels
+from ..backends.cpu.launch import compiled_for
+from ..backends.cpu.sparse_layout import Runs, cut_into_runs, tile_width
 
 
 class Pattern:

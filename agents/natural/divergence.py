@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch import distributions as D
 
-from ..steps import weighted_mean
+from ..algorithms.rollout import weighted_mean
 
 
 def mean_kl(old: D.Distribution, new: D.Distribution, weight: Tensor | None = None) -> Tensor:

@@ -7,12 +7,12 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
+from ..algorithms.rollout import Steps, network_inputs, read_steps
+from ..backends.cuda.replay import recorded
 from ..checks import check_number
 from ..networks.linearization import Linearization
 from ..networks.modules import Actor
-from ..steps import Steps, network_inputs, read_steps
 from .divergence import detached, mean_kl
-from .replay import recorded
 from .unfused import Unfused
 
 

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from ..solver import conjugate_gradient
 from .divergence import detached, mean_kl
 from .fisher import Fisher, flatten, unflatten
+from .solver import conjugate_gradient
 from .unfused import Unfused
 
 _DAMPING = 0.01  # so that weights stay put where the data says little

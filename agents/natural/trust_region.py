@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from ..checks import check_count, check_number
-from ..solver import conjugate_gradient
 from .divergence import detached, mean_kl
 from .fisher import Fisher, flatten, unflatten
+from .solver import conjugate_gradient
 from .unfused import Unfused
 
 Objective = Callable[[Distribution], Tensor]

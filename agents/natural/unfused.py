@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from ..kernels.lstm import FixedLayer, cell_step
+from ..backends.cpu.lstm import FixedLayer, cell_step
 
 Cell = Callable[..., list[Tensor]]
 """Maps a step's input term, the state, and the recurrent weight and bias to the next state."""

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ..masks.apply import apply_masks
 from ..masks.layers import MASKED_FORMS
-from .families import FAMILIES
+from .heads import FAMILIES
 from .modules import Actor
 from .network import AppendLogStd, Network
 from .recurrent import ResettableLSTM

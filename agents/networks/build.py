@@ -12,7 +12,7 @@ from torchrl.envs import EnvBase
 from ..checks import check_count
 from ..masks.allocation import Allocation, random_masks, rescale_to_fan_in
 from ..masks.apply import apply_masks, maskable_weights
-from .families import FAMILIES, Family, Gaussian
+from .heads import FAMILIES, Family, Gaussian
 from .modules import Actor, Critic
 from .network import AppendLogStd, Network
 from .recurrent import ResettableLSTM

@@ -11,9 +11,9 @@ from tensordict.nn import TensorDictModule, TensorDictModuleBase
 from torch import Tensor
 from torchrl.modules import ProbabilisticActor, recurrent_mode
 
-from ..kernels.launch import compiled_for
+from ..backends.cpu.launch import compiled_for
 from . import relay
-from .families import Family
+from .heads import Family
 from .linearization import Linearization
 from .network import Network
 from .on_arrays import ArrayNetwork

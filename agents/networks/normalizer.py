@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..kernels.dense import standardise
-from ..kernels.launch import compiled_for
-from ..kernels.moments import merge_moments
+from ..backends.cpu.dense import standardise
+from ..backends.cpu.launch import compiled_for
+from ..backends.cpu.moments import merge_moments
 
 _NARROW = 32  # columns; torch sums fewer slowly, and more faster than the kernel
 

@@ -7,8 +7,8 @@ from typing import Self
 import numpy as np
 from torch import Tensor
 
-from ..kernels.chain import joined
-from ..kernels.launch import compiled_for
+from ..backends.cpu.chain import joined
+from ..backends.cpu.launch import compiled_for
 from .linearization import Linearization
 from .network import Network
 from .normalizer import Normalizer

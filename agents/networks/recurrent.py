@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..kernels.lstm import cell_step
+from ..backends.cpu.lstm import cell_step
 from ..masks.layers import Masked, masked_weight
 
 State = dict[str, Tensor]

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..kernels import chain, dense, lstm
-from ..kernels.launch import compiled_for
+from ..backends.cpu import chain, dense, lstm
+from ..backends.cpu.launch import compiled_for
 from ..masks.layers import MaskedLinear, mask_of, masked_weight
 from .network import AppendLogStd
 from .recurrent import CELL_KEY, HIDDEN_KEY, Recurrent, ResettableLSTM, State

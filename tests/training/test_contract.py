@@ -19,7 +19,7 @@ from sparsefly.agents import (
     make_actor,
     make_critic,
 )
-from sparsefly.agents.steps import log_probabilities
+from sparsefly.agents.algorithms.rollout import log_probabilities
 from sparsefly.training import Trainer
 
 ALGORITHMS = {

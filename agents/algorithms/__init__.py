@@ -1,0 +1,1 @@
+"""The algorithms, their losses and advantages, in plain torch."""

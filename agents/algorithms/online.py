@@ -1,0 +1,97 @@
+"""A one-step actor-critic that learns at every env step (Sutton and Barto 2018, section 13.5)."""
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+
+from ..checks import check_count, check_number
+from ..delay import StepLearner
+from ..networks.network import AppendLogStd
+from .advantages import standardised
+from .agent import Agent, Metrics, as_floats
+from .rollout import is_built_in
+
+Record = dict[str, Tensor]
+
+
+class OnlineActorCritic(Agent):
+    """Steps three optimisers after every transition: the encoder's, the policy's and the critic's.
+
+    The encoder is the actor's hidden layers, and the policy is its output layer. All gradients are
+    taken before any optimiser steps. The envs form the minibatch, so use a few dozen.
+
+    Args:
+        decay: Whether the three rates fall linearly to zero over training.
+        max_grad_norm: The limit on each optimiser's own gradient.
+        delay: Each gradient is applied this many env steps late.
+    """
+
+    steps_per_update = 1
+
+    def __init__(
+        self,
+        actor: nn.Module,
+        critic: nn.Module,
+        *,
+        encoder_rate: float = 3e-4,
+        policy_rate: float = 1e-3,
+        critic_rate: float = 2e-3,
+        decay: bool = True,
+        gamma: float = 0.98,
+        entropy_weight: float = 0.01,
+        max_grad_norm: float | None = 0.5,
+        normalize_returns: bool = True,
+        delay: int = 0,
+    ) -> None:
+        super().__init__(actor, critic, gamma, normalize_returns)
+        if not (is_built_in(actor) and is_built_in(critic)):
+            raise ValueError(
+                "OnlineActorCritic takes networks from make_actor and make_critic. For models of "
+                "your own, write the loss and give it to StepLearner"
+            )
+        if self._is_recurrent:
+            raise ValueError(
+                "OnlineActorCritic can't train a memory: its gradient reaches back only one step. "
+                "Use PPO or TRPO with a recurrent network"
+            )
+        layers = list(self.actor.network.layers)
+        head = len(layers) - (2 if isinstance(layers[-1], AppendLogStd) else 1)
+        parts = {
+            "encoder_rate": (nn.ModuleList(layers[:head]), encoder_rate),
+            "policy_rate": (nn.ModuleList(layers[head:]), policy_rate),
+            "critic_rate": (self.critic, critic_rate),
+        }
+        check_count("delay", delay, 0)
+        check_number("entropy_weight", entropy_weight)
+        for name, (part, rate) in parts.items():
+            check_number(name, rate)
+            if not list(part.parameters()):
+                raise ValueError("OnlineActorCritic needs an actor with a hidden layer to encode")
+            self._adam(part.parameters(), rate, delay, eps=1e-5)
+        self._decay, self._entropy_weight = decay, entropy_weight
+        self._learner = StepLearner(self._loss, self.optimizers, max_grad_norm=max_grad_norm)
+
+    def update(self, batch: TensorDictBase, progress: float = 0.0) -> Metrics:
+        if batch.shape[-1] != 1:
+            raise ValueError(f"OnlineActorCritic takes one step a batch, not {batch.shape[-1]}")
+        steps = self.latest = self._read(batch)
+        if self._decay:
+            self._decay_rates(progress)
+        self._estimate(steps, gae_lambda=0.0)
+        self._learner.start({key: steps[key][0] for key in ("observation", "action", "weight")})
+        stats = self._learner.step({"target": steps["target"][0]})
+        self._update_normalizers(steps, self.actor, self.critic)
+        names = ("encoder_grad_norm", "policy_grad_norm", "critic_grad_norm")
+        return as_floats(
+            {"loss": stats.losses[0], **dict(zip(names, stats.grad_norms, strict=True))}
+        )
+
+    def _loss(self, previous: Record, current: Record) -> Tensor:
+        """δ² − δ log π(a | s) − β H, where the TD error δ is a constant in the second term."""
+        observation, weight = previous["observation"].unsqueeze(0), previous["weight"]
+        error = current["target"] - self.critic.network(observation)[0].view(-1)
+        policy = self.actor.family.distribution(self.actor.network(observation)[0][0])
+        with torch.no_grad():
+            advantage = standardised(error, weight) if len(error) > 1 else error.clone()
+        gain = advantage * policy.log_prob(previous["action"])
+        return error.square() - weight * (gain + self._entropy_weight * policy.entropy())

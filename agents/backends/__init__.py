@@ -1,0 +1,1 @@
+"""Faster forms of the stages of acting and learning."""

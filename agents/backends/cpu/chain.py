@@ -1,0 +1,315 @@
+"""A chain of small linear layers and activations, as one kernel for each of f, J v and Jᵀ u.
+
+A block of rows goes through every layer while it is in the cache, and threads meet only once.
+`stages._Linear` and `stages._Activation` are the plain forms.
+
+The layers' parameters are packed into one vector, each weight followed by its bias, and their
+outputs lie side by side in one matrix. A row of `plan` describes one layer.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numba import prange
+from numpy import float32 as f32
+from torch import Tensor
+
+from ...checks import check_observations
+from .dense import (
+    BLOCK_ROWS,
+    TILE_ROWS,
+    add_column_sums,
+    fast_tanh,
+    multiply,
+    standardise_rows,
+    transpose,
+)
+from .launch import Threaded, inlined, kernel, pasted, share
+
+LINEAR, TANH, RELU = range(3)
+_INPUTS, _OUTPUTS, _ACTIVATION, _OFFSET, _COLUMN = range(5)
+# Gradients are summed over pieces that depend on the batch alone, and never on the thread count.
+_ROWS_PER_PIECE, _MOST_PIECES = 128, 16
+
+
+class Layer(NamedTuple):
+    weight: Tensor
+    mask: Tensor | None
+    bias: Tensor
+    activation: int
+
+
+class FixedChain:
+    """The chain at fixed weights. `run` it, then `push` or `pull`.
+
+    `set_weights`, `forward` and `backward` do the same on arrays, for a loop that trains it.
+    """
+
+    def __init__(self, layers: Sequence[Layer]) -> None:
+        rows, offset, column = [], 0, 0
+        for layer in layers:
+            outputs, inputs = layer.weight.shape
+            if rows and rows[-1][_OUTPUTS] != inputs:
+                raise ValueError(f"a layer of {inputs} inputs follows {rows[-1][_OUTPUTS]} outputs")
+            rows.append((inputs, outputs, layer.activation, offset, column))
+            offset, column = offset + outputs * (inputs + 1), column + outputs
+        self._rows, self._plan, self.size, self._width = rows, np.array(rows), offset, column
+        self.parameters = [tensor for layer in layers for tensor in (layer.weight, layer.bias)]
+        self._active = np.ones(self.size, np.bool_)
+        for layer, row in zip(layers, rows, strict=True):
+            if layer.mask is not None:
+                self._active[row[_OFFSET] :][: layer.mask.numel()] = layer.mask.numpy().ravel()
+        self.set_weights(joined(self.parameters))
+
+    def set_weights(self, flat: np.ndarray) -> None:
+        self._weights, self._transposed = self._packed(flat)
+
+    def forward(self, x: np.ndarray) -> np.ndarray:
+        if x.ndim != 2 or x.shape[1] != self._rows[0][_INPUTS]:
+            raise ValueError(f"a layer of {self._rows[0][_INPUTS]} inputs can't take {x.shape}")
+        self._x, self._values = x, np.empty((len(x), self._width), f32)
+        _forward(len(x) * self.size, self._plan, self._transposed, x, self._values)
+        return self._last(self._values)
+
+    def evaluator(self, mean: np.ndarray, gain: np.ndarray, limit: float, tail: np.ndarray) -> Any:
+        """A function from raw inputs to outputs with `tail` beside them, which keeps nothing.
+
+        It is one kernel, since acting calls it at every step on a few rows.
+        """
+        inputs, outputs = self._rows[0][_INPUTS], self._rows[-1][_OUTPUTS] + len(tail)
+        if not len(mean) == len(gain) == inputs:
+            raise ValueError(f"a layer of {inputs} inputs can't take {len(mean)}")
+        scratch = np.empty((BLOCK_ROWS, inputs), f32), np.empty((BLOCK_ROWS, self._width), f32)
+        fixed = self._plan, self._transposed, mean, gain, limit, tail, *scratch
+
+        def evaluate(x: np.ndarray) -> np.ndarray:
+            check_observations(x.shape[1:], (inputs,))
+            _evaluate(x, out := np.empty((len(x), outputs), f32), *fixed)
+            return out
+
+        return evaluate
+
+    def backward(self, d: np.ndarray, gradient: np.ndarray, to_inputs: bool = False) -> np.ndarray:
+        """Write the parameters' packed `gradient`, and return that of the inputs if asked."""
+        x = self._x
+        pieces = min(max(-(-len(x) // _ROWS_PER_PIECE), 1), _MOST_PIECES)
+        sums, dx = np.zeros((pieces, self.size), f32), np.empty_like(x if to_inputs else x[:0])
+        scratch = np.empty((pieces, 2 * BLOCK_ROWS, self._width), f32)
+        work = 2 * len(x) * self.size
+        _pull(work, self._plan, self._weights, x, self._values, d, scratch, sums, dx)
+        _sum_active(sums, self._active, gradient)
+        return dx
+
+    def run(self, inputs: Tensor) -> Tensor:
+        return torch.from_numpy(self.forward(np.ascontiguousarray(inputs.numpy())))
+
+    def push(self, d_inputs: Tensor | None, tangents: Sequence[Tensor]) -> Tensor:
+        """The tangent of the outputs, given those of `parameters`."""
+        x, moved = self._x, np.empty_like(self._values)
+        dx = x[:0] if d_inputs is None else np.ascontiguousarray(d_inputs.numpy())
+        along = self._packed(joined(tangents))[1]
+        work = 2 * len(x) * self.size
+        _push(work, self._plan, self._transposed, along, x, dx, self._values, moved)
+        return torch.from_numpy(self._last(moved))
+
+    def pull(self, d_outputs: Tensor, to_inputs: bool) -> tuple[Tensor | None, list[Tensor]]:
+        """The gradients of the inputs if asked, and of `parameters`."""
+        gradient = np.empty(self.size, f32)
+        dx = self.backward(np.ascontiguousarray(d_outputs.numpy()), gradient, to_inputs)
+        return torch.from_numpy(dx) if to_inputs else None, parted(gradient, self.parameters)
+
+    def _packed(self, flat: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """With each weight as it is and transposed, masked in both."""
+        if flat.shape != (self.size,):
+            raise ValueError(f"the layers have {self.size} parameters, not {flat.size}")
+        straight, transposed = np.empty(self.size, f32), np.empty(self.size, f32)
+        _pack(self._plan, flat, self._active, straight, transposed)
+        return straight, transposed
+
+    def _last(self, values: np.ndarray) -> np.ndarray:
+        return np.ascontiguousarray(values[:, self._rows[-1][_COLUMN] :])
+
+
+def joined(tensors: Iterable[Tensor]) -> np.ndarray:
+    return np.concatenate([tensor.detach().numpy() for tensor in tensors], axis=None)
+
+
+def parted(flat: np.ndarray, like: Iterable[Tensor]) -> list[Tensor]:
+    """The reverse of `joined`, as views."""
+    parts, end = [], 0
+    for tensor in like:
+        start, end = end, end + tensor.numel()
+        parts.append(torch.from_numpy(flat[start:end].reshape(tensor.shape)))
+    return parts
+
+
+@kernel
+def _pack(plan: Any, flat: Any, active: Any, straight: Any, transposed: Any) -> None:
+    for i in range(len(flat)):
+        value = flat[i]
+        straight[i] = value if active[i] else f32(0)
+    for index in range(len(plan)):
+        layer = plan[index]
+        weight, bias = _parts(straight, layer, layer[_OUTPUTS])
+        turned, same_bias = _parts(transposed, layer, layer[_INPUTS])
+        transpose(weight, turned)
+        transpose(bias, same_bias.reshape((bias.size, 1)))
+
+
+@kernel
+def _sum_active(sums: Any, active: Any, total: Any) -> None:
+    first = sums[0]
+    for piece in range(1, len(sums)):
+        other = sums[piece]
+        for i in range(len(first)):
+            first[i] += other[i]
+    for i in range(len(first)):
+        value = first[i]
+        total[i] = value if active[i] else f32(0)
+
+
+@inlined
+def _parts(packed: Any, layer: Any, rows: int) -> tuple[Any, Any]:
+    """A layer's weight as a matrix of that many rows, and its bias as one row."""
+    start, size, outputs = layer[_OFFSET], layer[_INPUTS] * layer[_OUTPUTS], layer[_OUTPUTS]
+    weight = packed[start : start + size].reshape((rows, size // rows))
+    return weight, packed[start + size : start + size + outputs].reshape((1, outputs))
+
+
+@pasted
+def _of(values: Any, layer: Any, low: int, high: int) -> Any:
+    return values[low:high, layer[_COLUMN] : layer[_COLUMN] + layer[_OUTPUTS]]
+
+
+@kernel
+def _activate(values: Any, layer: Any, low: int, high: int) -> None:
+    start, stop = layer[_COLUMN], layer[_COLUMN] + layer[_OUTPUTS]
+    for n in range(low, high):
+        row = values[n, start:stop]
+        if layer[_ACTIVATION] == TANH:
+            for j in range(len(row)):
+                row[j] = fast_tanh(row[j])
+        elif layer[_ACTIVATION] == RELU:
+            for j in range(len(row)):
+                row[j] = f32(0) if row[j] < 0 else row[j]
+
+
+@kernel
+def _times_slope(flowing: Any, values: Any, layer: Any) -> None:
+    start, stop = layer[_COLUMN], layer[_COLUMN] + layer[_OUTPUTS]
+    for n in range(len(values)):
+        d, y = flowing[n, start:stop], values[n, start:stop]
+        if layer[_ACTIVATION] == TANH:
+            for j in range(len(d)):
+                d[j] *= f32(1) - y[j] * y[j]
+        elif layer[_ACTIVATION] == RELU:
+            for j in range(len(d)):
+                d[j] = d[j] if y[j] > 0 else f32(0)
+
+
+@Threaded
+def _forward(parts: int, plan: Any, transposed: Any, x: Any, values: Any) -> None:
+    for part in prange(parts):
+        first, stop = share(len(x), TILE_ROWS, np.intp(part), parts)
+        _forward_rows(plan, transposed, x, values, first, stop)
+
+
+@kernel
+def _forward_rows(plan: Any, transposed: Any, x: Any, values: Any, first: int, stop: int) -> None:
+    for low in range(first, stop, BLOCK_ROWS):
+        high = min(low + BLOCK_ROWS, stop)
+        for index in range(len(plan)):
+            layer = plan[index]
+            weight, bias = _parts(transposed, layer, layer[_INPUTS])
+            inputs = _of(values, plan[index - 1], low, high) if index else x[low:high]
+            multiply(bias, inputs, weight, _of(values, layer, low, high))
+            _activate(values, layer, low, high)
+
+
+@kernel
+def _evaluate(
+    x: Any, out: Any, plan: Any, transposed: Any, mean: Any, gain: Any, limit: float, tail: Any,
+    scaled: Any, values: Any,
+) -> None:  # fmt: skip
+    column, size = plan[-1, _COLUMN], plan[-1, _OUTPUTS]
+    for low in range(0, len(x), len(values)):
+        count = min(len(values), len(x) - low)
+        standardise_rows(x[low : low + count], mean, gain, limit, scaled)
+        _forward_rows(plan, transposed, scaled, values, np.intp(0), count)
+        for n in range(count):
+            for j in range(out.shape[1]):
+                out[low + n, j] = values[n, column + j] if j < size else tail[j - size]
+
+
+@Threaded
+def _push(
+    parts: int, plan: Any, transposed: Any, along: Any, x: Any, dx: Any, values: Any, moved: Any
+) -> None:
+    for part in prange(parts):
+        first, stop = share(len(x), TILE_ROWS, np.intp(part), parts)
+        _push_rows(plan, transposed, along, x, dx, values, moved, first, stop)
+
+
+@kernel
+def _push_rows(
+    plan: Any, transposed: Any, along: Any, x: Any, dx: Any, values: Any, moved: Any,
+    first: int, stop: int,
+) -> None:  # fmt: skip
+    for low in range(first, stop, BLOCK_ROWS):
+        high = min(low + BLOCK_ROWS, stop)
+        for index in range(len(plan)):
+            layer = plan[index]
+            d_weight, d_bias = _parts(along, layer, layer[_INPUTS])
+            inputs = _of(values, plan[index - 1], low, high) if index else x[low:high]
+            out = _of(moved, layer, low, high)
+            multiply(d_bias, inputs, d_weight, out)
+            if index or len(dx):
+                d_inputs = _of(moved, plan[index - 1], low, high) if index else dx[low:high]
+                multiply(out, d_inputs, _parts(transposed, layer, layer[_INPUTS])[0], out)
+            _times_slope(moved[low:high], values[low:high], layer)
+
+
+@Threaded
+def _pull(
+    parts: int,
+    plan: Any,
+    weights: Any,
+    x: Any,
+    values: Any,
+    d: Any,
+    scratch: Any,
+    sums: Any,
+    dx: Any,
+) -> None:
+    for part in prange(parts):
+        for piece in range(np.intp(part), len(sums), parts):
+            first, stop = share(len(x), TILE_ROWS, piece, len(sums))
+            _pull_rows(plan, weights, x, values, d, scratch[piece], sums[piece], dx, first, stop)
+
+
+@kernel
+def _pull_rows(
+    plan: Any, weights: Any, x: Any, values: Any, d: Any, flowing: Any, sums: Any, dx: Any,
+    first: int, stop: int,
+) -> None:  # fmt: skip
+    for low in range(first, stop, len(flowing)):
+        high = min(low + len(flowing), stop)
+        for n in range(high - low):
+            source, target = d[low + n], flowing[n, plan[-1, _COLUMN] :]
+            for j in range(len(source)):
+                target[j] = source[j]
+        for index in range(len(plan) - 1, -1, -1):
+            layer = plan[index]
+            _times_slope(flowing, values[low:high], layer)
+            d_outputs = _of(flowing, layer, 0, high - low)
+            inputs = _of(values, plan[index - 1], low, high) if index else x[low:high]
+            d_weight, d_bias = _parts(sums, layer, layer[_OUTPUTS])
+            multiply(d_weight, d_outputs.T, inputs, d_weight)
+            add_column_sums(d_outputs, d_bias[0])
+            if index or len(dx):
+                d_inputs = _of(flowing, plan[index - 1], 0, high - low) if index else dx[low:high]
+                multiply(
+                    d_bias[:0], d_outputs, _parts(weights, layer, layer[_OUTPUTS])[0], d_inputs
+                )

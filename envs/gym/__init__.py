@@ -1,0 +1,1 @@
+"""Gymnasium's envs as TorchRL envs, and the fly tasks as Gymnasium envs."""

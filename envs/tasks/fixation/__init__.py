@@ -1,0 +1,1 @@
+"""Fixating a bar."""

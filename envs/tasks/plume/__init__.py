@@ -1,0 +1,1 @@
+"""Tracking an odour plume."""

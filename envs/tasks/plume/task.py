@@ -1,0 +1,146 @@
+"""Tracking an odour plume to its source, after Singh et al. (2023)."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, ClassVar, Literal, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...drawing import draw_paths, mark_goal
+from ...task import Controller, Flight, Start, Step, Task
+from . import kernel as plume_kernel
+from . import model as m
+from .bank import CONSTANT, PUFF_RADIUS, STEP_SECONDS, Bank, live_puffs, plume_bank, plume_bank_on
+from .reference import SurgeAndCast
+from .starts import GRID_EPISODES, grid_episodes, place_along, place_by_quantile, random_episodes
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+Wind = Literal["constant", "switch_once", "switch_many", "sparse", "sparser", "mixed"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plume(Task):
+    """Find the source of an odour. Actions are speed and turn.
+
+    The fly senses the wind (forward, left) and the odour. Six traces of the past follow, so that
+    an actor without memory can solve the task: the share of recent steps with odour over a short
+    and a long time, the time since odour, the last speed and turn, and the distance flown across
+    the wind since odour.
+    """
+
+    wind: Wind = "constant"
+    odour_scale: Literal["log", "linear"] = "log"
+    max_speed: float = 2.0  # m/s through the air
+    max_turn_rate: float = 3.125 * math.pi  # rad/s
+    min_puff_fraction: float = 0.8  # a training episode keeps between this and all of the puffs
+    start: Literal["along", "quantile", "grid"] = "along"
+    min_quantile: float = 0.4  # for quantile starts
+    quantile_spread: float = 0.5  # for quantile starts
+    plume_seed: int = 0
+
+    action_size: ClassVar[int] = 2
+    evaluation_episodes: ClassVar[int] = GRID_EPISODES
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require("max_speed", 0.01, 10.0)
+        self.require("max_turn_rate", 0.01, math.pi / STEP_SECONDS)
+        self.require("min_puff_fraction", 0.0, 1.0)
+        self.require("min_quantile", 0.1, 0.8)
+        self.require("quantile_spread", 0.0)
+        self.require("plume_seed", 0)
+
+    @property
+    def observation_shape(self) -> tuple[int, ...]:
+        return (9,)
+
+    @property
+    def step_seconds(self) -> float:
+        return STEP_SECONDS
+
+    def starts(self, uniform: Callable[..., Tensor], count: int) -> Start:
+        device = uniform(0).device
+        bank = self._bank_on(device)
+        if self.start == "grid":
+            state = grid_episodes(count, self.wind, self.plume_seed, device)
+        else:
+            state = random_episodes(uniform, count, self.wind, self.min_puff_fraction)
+            if self.start == "along":
+                place_along(state, bank, uniform)
+            else:
+                place_by_quantile(state, bank, uniform, self.min_quantile, self.quantile_spread)
+        if state.is_cpu:
+            plume_kernel.sense(state.numpy(), self._bank())
+        else:
+            m.sense(state, bank)
+        return Start(state, self._observe(state))
+
+    def step(self, state: Tensor, action: Tensor, noise: Tensor) -> Step:
+        bank = self._bank_on(state.device)
+        after = m.move(state, action, bank, self.max_speed, self.max_turn_rate)
+        m.sense(after, bank)
+        m.update_traces(after)
+        reward, home, strayed = m.score(state, after)
+        ended = home | strayed
+        timed_out = (after[:, m.STEPS] >= m.EPISODE_STEPS) & ~ended
+        return Step(after, self._observe(after), reward, ended, timed_out, home)
+
+    def step_compiled(self, state: Tensor, action: Tensor, noise: Tensor) -> Step:
+        settings = float(self.max_speed), float(self.max_turn_rate), self.odour_scale == "log"
+        return self.run_kernel(plume_kernel.step, state, action, noise, self._bank(), *settings)
+
+    def for_evaluation(self) -> Self:
+        return replace(self, start="grid")
+
+    def reference_controller(self) -> Controller:
+        return SurgeAndCast(self.max_speed, self.max_turn_rate)
+
+    def draw(self, axes: "Axes", flights: list[Flight]) -> None:
+        from matplotlib.collections import EllipseCollection
+
+        # Every flight has a plume of its own moment. The first one's, as it ended, stands for all.
+        last = flights[0].states[-1]
+        history, frame = int(last[m.HISTORY]), int(last[m.FRAME])
+        x, y, radius = live_puffs(self._bank(), history, frame, last[m.KEEP], last[m.DIFFUSION])
+        puffs = EllipseCollection(
+            2 * radius,
+            2 * radius,
+            0.0,
+            units="xy",
+            offsets=np.column_stack([x, y * last[m.MIRROR]]),
+            offset_transform=axes.transData,
+            facecolors="#e9a23b",
+            linewidths=0,
+            alpha=(0.9 * (PUFF_RADIUS / radius) ** 1.25).clip(0.02, 1.0),
+        )
+        axes.add_collection(puffs)
+        draw_paths(axes, flights, lambda states: states[:, [m.X, m.Y]], "found the source", "lost")
+        mark_goal(axes, m.HOME_RADIUS, "source")
+        farthest = max(np.abs(flight.states[:, m.Y]).max() for flight in flights)
+        reach = max(2.2 if history == CONSTANT else 4.0, farthest + 0.2)
+        axes.set(xlim=(-1.0, 10.0), ylim=(-reach, reach), aspect="equal")
+        axes.set(xlabel="x, downwind (m)", ylabel="y (m)")
+
+    def _observe(self, state: Tensor) -> Tensor:
+        observation = m.observe(state, self._bank_on(state.device), self.odour_scale == "log")
+        return observation[:, : self.observation_shape[0]].contiguous()
+
+    def _bank(self) -> Bank[np.ndarray]:
+        return plume_bank(self.plume_seed, self.start == "grid")
+
+    def _bank_on(self, device: torch.device) -> Bank[Tensor]:
+        return plume_bank_on(device, self.plume_seed, self.start == "grid")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlumeMemory(Plume):
+    """The plume with only the three published senses, which needs an actor with memory."""
+
+    @property
+    def observation_shape(self) -> tuple[int, ...]:
+        return (3,)

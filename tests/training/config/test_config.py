@@ -1,0 +1,195 @@
+import codecs
+import inspect
+from itertools import product
+from pathlib import Path
+
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sparsefly.agents import PPO, TRPO
+from sparsefly.training.cli.sweep import expand
+from sparsefly.training.config import presets
+from sparsefly.training.config.experiment import resolve
+from sparsefly.training.config.files import flatten, parse_yaml
+from sparsefly.training.config.settings import VARIANTS, settings_for
+
+
+def flat(line=""):
+    return flatten(resolve(line.split()))
+
+
+@pytest.fixture
+def tuned(monkeypatch):
+    """Replaces the packaged tuned files, which are empty to begin with."""
+    texts, packaged = {}, presets._folder
+    monkeypatch.setattr(presets, "_folder", lambda n: texts if n == "tuned" else packaged(n))
+    return texts
+
+
+@pytest.mark.parametrize(("name", "algorithm"), [("ppo", PPO), ("trpo", TRPO)])
+def test_keys_and_defaults_are_those_of_the_signature(tuned, name, algorithm):
+    parameters = list(inspect.signature(algorithm).parameters.values())[2:]
+    expected = {"name": name, "algorithm": name} | {p.name: p.default for p in parameters}
+    assert resolve([f"agent={name}"])["agent"] == expected
+
+
+def test_the_presets_hold_their_structure():
+    keys = ("agent.algorithm", "sparsity", "pruning.method", "critic.memory", "agent.delay")
+    found = {name: flat(f"agent={name}") for name in presets.presets("agent")}
+    assert {name: tuple(config[key] for key in keys) for name, config in found.items()} == {
+        "ppo": ("ppo", 0, "none", None, 0),
+        "trpo": ("trpo", 0, "none", None, 0),
+        "sparse_ppo": ("ppo", 0.9, "gradual", None, 0),
+        "sparse_trpo": ("trpo", 0.9, "gradual", None, 0),
+        "lstm_ppo": ("ppo", 0, "none", "lstm", 0),
+        "lstm_trpo": ("trpo", 0, "none", "lstm", 0),
+        "sparse_lstm_trpo": ("trpo", 0.8, "gradual", "lstm", 0),
+        "delayed_ppo": ("ppo", 0, "none", None, 4),
+        "online_ac": ("online_ac", 0, "none", None, 0),
+        "connectome_ppo": ("ppo", 0, "none", None, 0),
+    }
+    assert found["sparse_ppo"] == flat()
+    assert set(presets.presets("env")) == set(VARIANTS["env.name"])
+
+
+def test_tuned_files_hold_only_known_sections_and_keys():
+    keys = set()
+    for choices in product(*VARIANTS.values()):
+        keys |= settings_for(dict(zip(VARIANTS, choices, strict=True))).keys()
+    prefixes = ("", "lstm_", "sparse_", "sparse_lstm_")
+    sections = {"all", "lstm", "connectome", "delayed"}
+    sections |= {p + name for p, name in product(prefixes, VARIANTS["agent.algorithm"])}
+    for name, text in presets._folder("tuned").items():
+        for section, content in parse_yaml(text).items():
+            assert section in sections, name
+            assert not {k for k in flatten(content or {}) if "kwargs" not in k} - keys, name
+
+
+def test_precedence_runs_from_python_to_the_command_line(tuned):
+    tuned["plume"] = """
+        all: {seed: 1, total_frames: 1, threads: 1, sparsity: 0.1, agent: {epochs: 9}}
+        trpo: {seed: 2, eval_episodes: 2}
+        lstm: {seed: 3}
+        sparse_lstm_trpo: {seed: 4}
+        ppo: {eval_episodes: 5}
+    """
+    Path("mine.yaml").write_text("total_frames: 10\nthreads: 10")
+    config = flat("threads=20 agent=sparse_lstm_trpo config=mine.yaml")
+    keys = ("keep_checkpoints", "eval_episodes", "seed", "sparsity", "total_frames", "threads")
+    assert [config[key] for key in keys] == [3, 2, 4, 0.8, 10, 20]
+    assert "agent.epochs" not in config
+    # Sections follow the final settings, and not the preset's name.
+    assert flat("agent=trpo actor.memory=lstm")["seed"] == 3
+    assert flat("agent=sparse_lstm_trpo sparsity=0")["seed"] == 3
+
+
+def test_a_gym_task_has_its_own_tuned_file_above_the_common_one(tuned):
+    tuned |= {"gym": "all: {seed: 1, threads: 1}", "CartPole-v1": "all: {seed: 2}"}
+    config = flat("env=gym env.id=CartPole-v1")
+    assert (config["seed"], config["threads"]) == (2, 1)
+    assert flat("env=gym env.id=../agent/ppo")["seed"] == 1
+
+
+@pytest.mark.parametrize(
+    ("override", "value"),
+    [
+        ("total_frames=1e6", 1_000_000),
+        ("total_frames=2_000", 2000),
+        ("+agent.gamma=1", 1.0),
+        ("++agent.max_kl=null", None),
+        ("actor.hidden=[8, 4]", [8, 4]),
+        ("actor.hidden=8", [8]),
+        ("actor.memory=none", None),
+        ("agent.decay=False", False),
+        ("run_dir=007", "007"),
+        ("run_dir=1e6", "1e6"),
+        ("run_dir=[old] été (2), b=c", "[old] été (2), b=c"),
+        ("run_dir=[a]", "[a]"),
+        ("run_dir='null'", "null"),
+        ("run_dir=r/${agent.name}-${seed}", "r/sparse_ppo-0"),
+        (r"run_dir=\${seed}", "${seed}"),
+        ("tracking.tags.paper.figure=3", "3"),
+    ],
+)
+def test_a_value_takes_the_type_of_its_key(override, value):
+    found = flatten(resolve([override]))[override.lstrip("+").partition("=")[0]]
+    assert (found, type(found)) == (value, type(value))
+
+
+@given(st.text(st.characters(exclude_categories=["Cs"], exclude_characters="'\"$"), min_size=1))
+def test_any_text_stays_text(text):
+    assert resolve([f"tracking.tags.note={text}"])["tracking"]["tags"] == {"note": text}
+
+
+def test_open_sections_lists_and_paths():
+    config = resolve(["env=gym", "env.id=a:B-v0", "env.kwargs={g:9.8}", "env.kwargs.map=[é,b]"])
+    assert config["env"]["kwargs"] == {"g": 9.8, "map": ["é", "b"]}
+    assert flat("actor.masks=[null,é.csv]")["actor.masks"] == [None, str(Path.cwd() / "é.csv")]
+    layers = flat("agent=connectome_ppo connectome.layers=[PN*,[720575940612345678,KC]]")
+    assert layers["connectome.layers"] == ["PN*", [720575940612345678, "KC"]]
+
+
+YAML = "# @package _global_\nagent: trpo\ntotal_frames: 1e5\nrun_dir: été\nenv:\n  wind: sparse\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("mine.yml", YAML.encode()),
+        ("ppo.yaml", codecs.BOM_UTF8 + YAML.encode()),
+        ("config.yaml", YAML.replace("\n", "\r\n").encode()),
+        ("wide.yaml", YAML.encode("utf-16")),
+        ("dotted.yaml", YAML.replace("env:\n  ", "critic:\nenv.").encode()),
+        (
+            "hydra.yaml",
+            YAML.replace("agent: trpo", "defaults: [config, override /agent: trpo]").encode(),
+        ),
+    ],
+)
+def test_yaml_as_editors_save_it(name, data):
+    Path(name).write_bytes(data)
+    expected = flat("agent=trpo total_frames=100000 run_dir=été env.wind=sparse")
+    assert flat(f"config={name}") == flat(f"config={Path(name).stem}") == expected
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (b"env:\n\twind: sparse", "line 2: YAML allows no tab"),
+        (b"seed: 1\nthreads: 1\nseed: 2", "line 3: 'seed' is a duplicate of the key on line 1"),
+        (b"env.wind: sparse\nenv: {wind: mixed}", "env.wind is set twice"),
+        (b"seed=1", "key: value"),
+        (b"run_dir: \xe9t\xe9", "not UTF-8"),
+        (b"\x00\x01", "not YAML"),
+        (b"seed: [1", "line 1"),
+        (b"seed: !!python/name:os.getcwd", "constructor"),
+        (b"env: &a {b: *a}", "contains itself"),
+        (b"defaults: [mine]", "includes itself"),
+        (b"agent: {learning_rate: .nan}", "finite"),
+        (b"sede: 1", "Did you mean seed"),
+    ],
+)
+def test_bad_yaml_names_the_cause(data, cause):
+    Path("mine.yaml").write_bytes(data)
+    with pytest.raises(ValueError, match=cause):
+        resolve(["config=mine.yaml"])
+
+
+def test_a_printed_config_gives_itself_back(sparsefly):
+    printed = sparsefly("train agent=connectome_ppo --cfg env=hover tracking.tags.day=2024-01-01")
+    Path("all.yaml").write_text(printed.out)
+    assert yaml.safe_load(printed.out)["env"]["name"] == "hover"
+    assert sparsefly("train -cd . -cn all --cfg job").out == printed.out
+    assert "overruled" in sparsefly("train config=all.yaml agent=trpo").err
+
+
+def test_a_sweep_is_the_product_of_its_lists():
+    jobs = expand(["seed=range(2)", "actor.hidden=[8,8]", "tracking.experiment=é,b"])
+    assert list(jobs)[1] == "1 seed=0 tracking.experiment=b"
+    assert list(jobs.values()) == [
+        [f"seed={seed}", "actor.hidden=[8,8]", f"tracking.experiment={name}"]
+        for seed in (0, 1)
+        for name in "éb"
+    ]

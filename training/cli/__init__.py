@@ -1,0 +1,125 @@
+"""The `sparsefly` command. Torch is imported only once the arguments have been read."""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from importlib.metadata import version
+
+from ..config.files import user_path
+from ..config.presets import GROUPS, default_presets, presets
+from .failures import INTERRUPTED, report
+
+_EXAMPLES = """\
+examples:
+  sparsefly train agent=lstm_trpo env=plume_memory total_frames=1e6
+  sparsefly train env=gym env.id=CartPole-v1 sparsity=0.8 actor.hidden=[128,128]
+  sparsefly train config=mine.yaml --cfg       show every key with its value
+  sparsefly train -m agent=ppo,trpo seed=0,1,2
+  sparsefly train resume=runs/my-run"""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
+    os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+    try:
+        command, options = _parse(list(sys.argv[1:] if arguments is None else arguments))
+    except SystemExit as stop:
+        return int(stop.code or 0)
+    try:
+        return import_module(f".{command}", __package__).main(options)
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return INTERRUPTED
+    except Exception as error:
+        if options.traceback:
+            raise
+        return report(error)
+
+
+def _parse(arguments: list[str]) -> tuple[str, argparse.Namespace]:
+    summaries = {name: str(add.__doc__) for name, add in _COMMANDS.items()}
+    parser = _parser("sparsefly", "Sparse and recurrent policy-gradient agents on TorchRL.")
+    parser.epilog = f"{_listing('commands', summaries)}\n\n{_choices()}"
+    parser.add_argument("--version", action="version", version=version("sparsefly"))
+    parser.add_argument("command", choices=_COMMANDS, help="each has its own --help")
+    command = parser.parse_args(arguments[:1] or ["--help"]).command
+
+    parser = _parser(f"sparsefly {command}", summaries[command])
+    _COMMANDS[command](parser)
+    parser.add_argument("--traceback", action="store_true", help="show where an error arose")
+    return command, parser.parse_intermixed_args(arguments[1:])
+
+
+def _parser(name: str, description: str) -> argparse.ArgumentParser:
+    formatter = argparse.RawDescriptionHelpFormatter
+    return argparse.ArgumentParser(
+        name, None, description, formatter_class=formatter, allow_abbrev=False
+    )
+
+
+def _choices() -> str:
+    listings = [
+        _listing(f"{group}=NAME (default {default_presets()[group]})", presets(group))
+        for group in GROUPS
+    ]
+    return "\n\n".join([*listings, _EXAMPLES])
+
+
+def _listing(title: str, entries: dict[str, str]) -> str:
+    return "\n".join([f"{title}:", *(f"  {name:18}{text}" for name, text in entries.items())])
+
+
+def _train(parser: argparse.ArgumentParser) -> None:
+    """Train an agent on a task."""
+    add, parser.epilog = parser.add_argument, _choices()
+    add("overrides", nargs="*", metavar="key=value", help="a preset, a setting or config=FILE")
+    add("-m", "--multirun", action="store_true", help="run each combination of key=a,b values")
+    add("-c", "--cfg", action="store_true", help="print the config, and stop")
+    add("-cn", "--config-name", metavar="NAME", help="Hydra's spelling of config=DIR/NAME")
+    add("-cd", "--config-dir", "--config-path", metavar="DIR", help="where to find NAME")
+
+
+def _evaluate(parser: argparse.ArgumentParser) -> None:
+    """Score a run's policy, with confidence intervals."""
+    add = parser.add_argument
+    add("run_dir", type=user_path, help="the folder of a run")
+    add("overrides", nargs="*", metavar="key=value", help="env.* settings to change, or device")
+    add("--episodes", type=int, metavar="N", help="by default the task's own number")
+    add("--seed", type=int, default=0, metavar="N", help="chooses the episodes (default 0)")
+    add("--gif", type=user_path, metavar="FILE", help="also film an episode")
+    add(
+        "--lesion",
+        action="append",
+        default=[],
+        metavar="NEURONS",
+        help="also score a connectome actor without these types or ids, separated by commas, and "
+        "without as many random neurons; may be repeated",
+    )
+    add("--json", action="store_true", help="print JSON in place of the table")
+
+
+def _export(parser: argparse.ArgumentParser) -> None:
+    """Write a run's policy as files that run without sparsefly."""
+    add = parser.add_argument
+    add("run_dir", type=user_path, help="the folder of a run")
+    add("--format", choices=("torch", "onnx"), help="by default both")
+    add("--output", type=user_path, metavar="DIR", help="by default RUN_DIR/export")
+
+
+def _compare(parser: argparse.ArgumentParser) -> None:
+    """Compare runs, grouped by config, over their seeds."""
+    add = parser.add_argument
+    add("folders", type=user_path, nargs="+", metavar="DIR", help="runs, or folders that hold runs")
+    add("--metric", default="eval_return", help="a number in summary.json (default eval_return)")
+    add("--plot", type=user_path, metavar="FILE", help="also draw the scores and learning curves")
+    add("--json", action="store_true", help="print JSON in place of the table")
+
+
+_COMMANDS: dict[str, Callable[[argparse.ArgumentParser], None]] = {
+    "train": _train,
+    "evaluate": _evaluate,
+    "export": _export,
+    "compare": _compare,
+}

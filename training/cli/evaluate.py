@@ -1,0 +1,127 @@
+"""`sparsefly evaluate`: scores a run's policy, in its own env or a changed one."""
+
+import json
+from argparse import Namespace
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from ...agents.checks import check_count
+from ...agents.connectome import lesion, lesioned_ids, random_lesion
+from ...agents.networks.build import action_family, observation_shape
+from ...envs.base import BatchedEnv
+from ...envs.fly import FlyEnv
+from ..config.experiment import build_env
+from ..config.memory import check_needs, evaluation_bytes
+from ..config.overrides import requested
+from ..config.resolve import Config, saved_config
+from ..evaluation import Evaluation, evaluate
+from ..runs.policy_file import load_policy
+from .film import film_flight, film_gym
+from .intervals import Estimate, bootstrap, mean, proportion
+from .tables import format_table
+
+_RANDOM_LESIONS = 5
+
+
+def main(options: Namespace) -> int:
+    check_count("--seed", options.seed, 0)
+    if options.gif is not None and options.gif.suffix.lower() != ".gif":
+        raise ValueError(f"--gif needs a name that ends in .gif, not {options.gif}")
+    config = _config(options)
+    with closing(build_env(config, num_envs=1)) as env:
+        policy = load_policy(options.run_dir, device=env.device or "cpu")
+        _check_fit(policy, env)
+        check_needs(evaluation_bytes(options.episodes or 0, env), env)
+        results = {
+            name: [evaluate(p, env, episodes=options.episodes, seed=options.seed) for p in policies]
+            for name, policies in _conditions(policy, options.lesion, options.seed).items()
+        }
+        scores = {name: _scores(evaluations) for name, evaluations in results.items()}
+        print(_as_json(scores) if options.json else _as_table(scores))
+        if options.gif is not None:
+            _film(policy, env, config, results["policy"][0], options)
+    return 0
+
+
+def _config(options: Namespace) -> Config:
+    asked = requested(options.overrides)
+    if other := [key for key in asked if not key.startswith("env.") and key != "device"]:
+        raise ValueError(
+            f"{other[0]} has no effect on an evaluation, which takes env.* and device. See also "
+            "--episodes and --seed"
+        )
+    # The machine that trained may have had other devices.
+    return saved_config(options.run_dir, {"device": "auto"} | asked)
+
+
+def _check_fit(policy: Any, env: BatchedEnv) -> None:
+    network, (family, size) = policy.network, action_family(env)
+    if (shape := observation_shape(env)) != network.observation_shape:
+        raise ValueError(
+            f"the policy takes observations of shape {network.observation_shape}, not {shape}"
+        )
+    outputs, _ = network(env.observation_spec["observation"].zero().unsqueeze(0))
+    own = outputs.shape[-1] // len(policy.family.keys)
+    if (policy.family.name, own) != (family.name, size):
+        raise ValueError(
+            f"the policy's actions are {policy.family.name} of size {own}, and this env's are "
+            f"{family.name} of size {size}"
+        )
+
+
+def _conditions(policy: Any, lesions: list[str], seed: int) -> dict[str, list[Any]]:
+    conditions = {"policy": [policy]}
+    for text in lesions:
+        neurons = [name.strip() for name in text.split(",")]
+        lesioned = lesion(policy, neurons)
+        conditions[f"without {text} ({len(lesioned_ids(lesioned))})"] = [lesioned]
+        seeds = range(seed, seed + _RANDOM_LESIONS)
+        conditions[f"random like {text}"] = [random_lesion(policy, neurons, seed=s) for s in seeds]
+    return conditions
+
+
+def _scores(evaluations: list[Evaluation]) -> dict[str, Any]:
+    """Intervals are over episodes, or with several random lesions over their means."""
+
+    def estimate(samples: list[Any], of_outcomes: bool = False) -> Estimate:
+        if len(samples) > 1:
+            return bootstrap(np.mean(samples, axis=1), mean)
+        return proportion(samples[0]) if of_outcomes else bootstrap(samples[0], mean)
+
+    successes = [each.successes for each in evaluations]
+    return {
+        "episodes": sum(len(each.returns) for each in evaluations),
+        "return": estimate([each.returns for each in evaluations]),
+        "success": None if successes[0] is None else estimate(successes, of_outcomes=True),
+        "length": estimate([each.lengths for each in evaluations]),
+    }
+
+
+def _as_table(scores: dict[str, dict[str, Any]]) -> str:
+    formats = {"episodes": "d", "return": ".4g", "success": ".1%", "length": ".1f"}
+    formats = {key: spec for key, spec in formats.items() if scores["policy"][key] is not None}
+    rows = [[name, *(format(row[k], formats[k]) for k in formats)] for name, row in scores.items()]
+    return format_table([["", *formats], *rows]) + "\nMeans, with 95% confidence intervals."
+
+
+def _as_json(scores: dict[str, dict[str, Any]]) -> str:
+    plain = {
+        name: {key: v._asdict() if isinstance(v, Estimate) else v for key, v in row.items()}
+        for name, row in scores.items()
+    }
+    return json.dumps(plain, indent=2)
+
+
+def _film(
+    policy: Any, env: BatchedEnv, config: Config, result: Evaluation, options: Namespace
+) -> None:
+    path = options.gif
+    if isinstance(env, FlyEnv):
+        median = np.argsort(result.returns, kind="stable")[len(result.returns) // 2]
+        film_flight(env.task.for_evaluation(), result.flights[median], path)
+    else:
+        film_gym(policy, config["env"]["id"], config["env"].get("kwargs", {}), options.seed, path)
+    if not options.json:
+        print(f"Wrote {path}")

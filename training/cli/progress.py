@@ -1,0 +1,50 @@
+"""The progress bar of a run."""
+
+import math
+import sys
+import time
+from collections.abc import Iterable
+
+from tqdm import tqdm
+
+from ..trainer import Stats
+
+_FORMAT = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} frames{postfix}, {remaining} left"
+_SECONDS_BETWEEN_LINES = 10.0
+
+
+def show_progress(
+    iterations: Iterable[Stats], done: int, total: int, label: str | None = None
+) -> None:
+    """Redraw one line on a terminal. A log, or a job with a `label`, gets a line now and then."""
+    is_live = label is None and sys.stderr.isatty()
+    started, printed, line, latest = time.monotonic(), -math.inf, "", None
+    options = {"unit_scale": True, "bar_format": _FORMAT, "initial": done}
+    with tqdm(
+        total=total, disable=not is_live, dynamic_ncols=True, smoothing=0.1, **options
+    ) as bar:
+        for stats in iterations:
+            latest = stats if stats.episodes else latest
+            figures, frames = _figures(stats, latest), min(stats.frames, total)
+            if is_live:
+                bar.set_postfix_str(figures, refresh=False)
+                bar.update(frames - bar.n)
+                continue
+            seconds = time.monotonic() - started
+            line = tqdm.format_meter(frames, total, seconds, ascii=True, postfix=figures, **options)
+            if seconds - printed >= _SECONDS_BETWEEN_LINES:
+                _print(label, line)
+                printed, line = seconds, ""
+    if line:
+        _print(label, line)
+
+
+def _figures(stats: Stats, with_episodes: Stats | None) -> str:
+    """`with_episodes` is the latest iteration in which an episode ended."""
+    mean = "-" if with_episodes is None else f"{with_episodes.episode_return:.4g}"
+    speed = tqdm.format_sizeof(stats.frames_per_second)
+    return f"return {mean}, sparsity {stats.actor_sparsity:.2f}, {speed}/s"
+
+
+def _print(label: str | None, line: str) -> None:
+    print(line if label is None else f"[{label}] {line}", file=sys.stderr, flush=True)

@@ -1,0 +1,173 @@
+"""`sparsefly train`: one run, or one for each job of a sweep."""
+
+import re
+import shlex
+import time
+from argparse import Namespace
+from collections import Counter
+from contextlib import suppress
+from functools import partial
+from itertools import count
+from pathlib import Path
+
+from ..config.experiment import build_trainer
+from ..config.files import user_path
+from ..config.resolve import Config, resolve
+from ..runs.folder import CURVE, FLIGHTS, MASKS, POLICY, config_text
+from ..runs.run import Run
+from ..tracking.tracker import without_passwords
+from .failures import FAILED, report
+from .progress import show_progress
+from .sweep import expand, launch
+from .tables import format_table
+
+_RUNS = Path("runs")
+
+
+def main(options: Namespace) -> int:
+    launcher = [each for each in options.overrides if re.match(r"\+*hydra[./]", each)]
+    overrides = [each for each in options.overrides if each not in launcher]
+    if options.cfg and "job" in overrides:  # Hydra's own flag is written --cfg job
+        overrides.remove("job")
+    if options.config_name is not None:
+        overrides.insert(0, f"config={Path(options.config_dir or '', options.config_name)}")
+    elif options.config_dir is not None:
+        raise ValueError("--config-dir needs --config-name. Or give the file as config=FILE")
+    if any(re.match(r"\+*hydra\.(run|sweep)\.", each) for each in launcher):
+        raise ValueError("Hydra keeps no folder of its own here: set run_dir instead")
+    if launcher and not options.multirun:
+        raise ValueError(f"{launcher[0]} applies only to a sweep: add -m")
+
+    jobs = expand(overrides) if options.multirun else {"": overrides}
+    configs = {label: resolve(job) for label, job in jobs.items()}
+    if options.cfg:
+        print("---\n".join(config_text(_recorded(each)) for each in configs.values()), end="")
+        return 0
+    if options.multirun:
+        return _sweep(configs, launcher, options.traceback)
+    _train(configs[""])
+    return 0
+
+
+def _train(config: Config, label: str | None = None) -> None:
+    trainer, tracking = build_trainer(config), config["tracking"]
+    is_named = config["run_dir"] is not None
+    task = config["env"].get("id") or config["env"]["name"]
+    folder = config["run_dir"] if is_named else _new_folder(f"{config['agent']['name']}-{task}")
+    try:
+        run = Run(
+            trainer,
+            folder,
+            config=_recorded(config),
+            tracking=tracking["enabled"] and (tracking["uri"] or True),
+            experiment=tracking["experiment"],
+            tags=tracking.get("tags"),
+            resume=config["resume"] is not None,
+            checkpoint_seconds=config["checkpoint_seconds"],
+            keep_checkpoints=config["keep_checkpoints"],
+            eval_episodes=config["eval_episodes"],
+        )
+    except BaseException:
+        trainer.env.close()  # pyright: ignore[reportFunctionMemberAccess]
+        if not is_named:
+            Path(folder).rmdir()
+        raise
+    try:
+        with run:
+            total = config["total_frames"]
+            show_progress(run.iterate(total), trainer.frames, total, label)
+    finally:
+        if run.summary:
+            print(_last_lines(run, Path(folder), label), flush=True)
+        trainer.env.close()  # pyright: ignore[reportFunctionMemberAccess]
+
+
+def _recorded(config: Config) -> Config:
+    """What is saved. Given back as `config=`, it starts a new run."""
+    uri = config["tracking"]["uri"]
+    tracking = config["tracking"] | {"uri": uri and without_passwords(uri)}
+    return {k: v for k, v in config.items() if k not in ("resume", "run_dir")} | {
+        "tracking": tracking
+    }
+
+
+def _last_lines(run: Run, folder: Path, label: str | None) -> str:
+    summary = run.summary
+    verb = {"finished": "Finished", "failed": "Failed"}.get(summary["status"], "Stopped")
+    heading = (
+        f"{f'[{label}] ' if label else ''}{verb} after {summary['frames']:,} frames in "
+        f"{summary['seconds']:.1f} s ({summary['frames_per_second']:,.0f} frames/s)"
+    )
+    rows = []
+    if summary["eval_return"] is not None:
+        success = (
+            "" if summary["eval_success"] is None else f", success {summary['eval_success']:.1%}"
+        )
+        score = f"return {summary['eval_return']:.4g}{success}"
+        rows.append(["Evaluation", f"{score}, over {summary['eval_episodes']} episodes"])
+    weights = f"{summary['actor_active_weights']:,} active weights"
+    rows.append(["Actor", f"sparsity {summary['actor_sparsity']:.2f}, {weights}"])
+    names = [name for name in (POLICY, CURVE, FLIGHTS, MASKS) if (run.path / name).exists()]
+    rows.append(["Files", f"{folder}: {', '.join(names)}"])
+    if (uri := run.tracking_uri) is not None:
+        is_served = uri.startswith("http") or uri == "databricks"
+        command = shlex.join(["mlflow", "ui", "--backend-store-uri", uri])
+        rows.append(["MLflow", uri if is_served else command])
+    if summary["status"] != "finished":
+        rows.append(["To go on", shlex.join(["sparsefly", "train", f"resume={folder}"])])
+    return f"{heading}\n{format_table([['', *row] for row in rows])}"
+
+
+def _sweep(configs: dict[str, Config], launcher: list[str], traceback: bool) -> int:
+    named = [config["run_dir"] for config in configs.values()]
+    is_shared = len(set(named)) == 1 and not any(config["resume"] for config in configs.values())
+    if not is_shared and (twice := [name for name, n in Counter(named).items() if n > 1]):
+        raise ValueError(f"several jobs would write to {twice[0]}: give the sweep one run_dir")
+    folder = user_path(named[0]) if is_shared and named[0] else _new_folder("sweep")
+    # Hydra's own file is all that a sweep leaves if none of its jobs could start.
+    if folder.exists() and any(each.name != "multirun.yaml" for each in folder.iterdir()):
+        raise FileExistsError(f"{folder} holds other files: choose a new or empty run_dir")
+    jobs = []
+    for label, config in configs.items():
+        if is_shared:
+            config["run_dir"] = str(folder / _file_name(label))
+        if config["resume"] is None:
+            config["tracking"].setdefault("tags", {}).setdefault("sweep", folder.resolve().name)
+        jobs.append(partial(_job, config, label, traceback))
+    try:
+        statuses = launch(jobs, folder, launcher)
+    finally:
+        with suppress(OSError):  # it is empty only if nothing was launched
+            folder.rmdir()
+    failed = [label for label, status in zip(configs, statuses, strict=True) if status]
+    print(f"{len(jobs) - len(failed)} of {len(jobs)} jobs finished")
+    rows = [["", "Failed", label] for label in failed]
+    places = [str(folder)] if is_shared else named
+    print(format_table([*rows, ["", "To compare", shlex.join(["sparsefly", "compare", *places])]]))
+    return FAILED if failed else 0
+
+
+def _job(config: Config, label: str, traceback: bool) -> int:
+    """One job's bad setting or fault does not stop the others."""
+    try:
+        _train(config, label)
+    except Exception as error:
+        if traceback:
+            raise
+        return report(error)
+    return 0
+
+
+def _new_folder(name: str) -> Path:
+    """It is made at once, so that runs which start in the same second get one each."""
+    stem = f"{_file_name(name)}-{time.strftime('%Y%m%d-%H%M%S')}"
+    _RUNS.mkdir(exist_ok=True)
+    for number in count(1):
+        with suppress(FileExistsError):
+            (folder := _RUNS / (stem if number == 1 else f"{stem}-{number}")).mkdir()
+            return folder
+    raise AssertionError
+
+
+def _file_name(text: str) -> str:
+    return re.sub(r"[^\w.]+", "-", text)[:60].strip("-.")

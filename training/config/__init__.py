@@ -1,0 +1,1 @@
+"""From presets, YAML and overrides to a trainer."""

@@ -1,0 +1,99 @@
+"""Builds a trainer from a resolved config, by the calls that a user would make in Python."""
+
+import os
+import sys
+from contextlib import closing
+from typing import Any
+
+import torch
+
+from ...agents import UnitPruning, make_actor, make_critic
+from ...agents.connectome import make_connectome_actor
+from ...agents.masks.files import load_masks
+from ...agents.masks.layers import set_execution
+from ...agents.networks.modules import Actor
+from ...agents.schedules import Schedule
+from ...envs import make_env
+from ...envs.base import BatchedEnv
+from ..trainer import Trainer
+from .memory import check_memory
+from .resolve import Config, resolve
+from .settings import ALGORITHMS, PRUNING
+
+__all__ = ["build_env", "build_trainer", "resolve"]
+
+
+def build_trainer(config: Config) -> Trainer:
+    if config["threads"] is not None:
+        torch.set_num_threads(config["threads"])
+    with closing(build_env(config, num_envs=1)) as example:
+        check_memory(config, example)
+    torch.manual_seed(config["seed"])
+    env = build_env(config)
+    pruning = config["pruning"]
+    initial = 0.0 if pruning["method"] == "gradual" else config["sparsity"]
+    actor = _build_actor(config, env, initial)
+    critic = make_critic(env, sparsity=initial if pruning["critic"] else 0.0, **config["critic"])
+    algorithm = ALGORITHMS[config["agent"]["algorithm"]]
+    return Trainer(
+        algorithm(actor, critic, **_without(config["agent"], "name", "algorithm")),
+        env,
+        frames_per_batch=config["frames_per_batch"],
+        collector=config["collector"]["kind"],
+        schedules=_build_schedules(config),
+        ray_address=config["collector"]["address"],
+        **_without(config["collector"], "kind", "address"),
+    )
+
+
+def build_env(config: Config, num_envs: int | None = None) -> BatchedEnv:
+    env = config["env"]
+    name, settings = env["name"], _without(env, "name", "num_envs")
+    if name == "gym":
+        name, settings = env["id"], env.get("kwargs", {})
+        # For `module:Id`. Unlike `python script.py`, an installed command doesn't look there.
+        if ":" in name and os.getcwd() not in sys.path:
+            sys.path.append(os.getcwd())
+    count = num_envs or env["num_envs"]
+    return make_env(name, num_envs=count, seed=config["seed"], device=config["device"], **settings)
+
+
+def _build_actor(config: Config, env: BatchedEnv, sparsity: float) -> Actor:
+    options = _without(config["actor"], "kind", "execution", "masks")
+    if config["actor"]["kind"] == "connectome":
+        wiring = config["connectome"]
+        actor = make_connectome_actor(env, wiring["file"], **_without(wiring, "file"), **options)
+    else:
+        masks = _read_masks(config["actor"]["masks"])
+        actor = make_actor(env, sparsity=sparsity, masks=masks, **options)
+    set_execution(actor, config["actor"]["execution"])
+    return actor
+
+
+def _read_masks(paths: str | list[str | None] | None) -> Any:
+    """Masks by name from one file, or one for each weight matrix from a list of files."""
+    if isinstance(paths, str):
+        if not isinstance(masks := load_masks(paths), dict):
+            raise ValueError(
+                f"{paths} holds one mask and doesn't name its layer. List a file or null for each "
+                "weight matrix, as in actor.masks=[null,mask.csv,null]"
+            )
+        return masks
+    masks = [path and load_masks(path) for path in paths or ()]
+    if any(isinstance(mask, dict) for mask in masks):
+        raise ValueError("a file of named masks goes in actor.masks by itself, not in a list")
+    return masks or None
+
+
+def _build_schedules(config: Config) -> list[Schedule]:
+    method, options = config["pruning"]["method"], _without(config["pruning"], "method")
+    if method == "gradual":
+        options["sparsity"] = config["sparsity"]
+    schedules = [] if method == "none" else [PRUNING[method](**options)]
+    if config["shrink"]["hidden"] is not None:
+        schedules.append(UnitPruning(**config["shrink"]))
+    return schedules
+
+
+def _without(section: Config, *names: str) -> Config:
+    return {name: value for name, value in section.items() if name not in names}

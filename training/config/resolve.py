@@ -1,0 +1,190 @@
+"""Resolves overrides into a complete, checked config."""
+
+import re
+from collections.abc import Iterator, Sequence
+from difflib import get_close_matches
+from typing import Any
+
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from ...agents.checks import check_count, check_number
+from ...agents.masks.allocation import check_sparsity
+from ..runs.folder import MLFLOW_LINK, StrPath, read_config
+from .files import INCIDENTAL, OPEN_SECTIONS, Flat, flatten, is_incidental, nest, user_path
+from .overrides import requested
+from .presets import GROUPS, compose_presets, default_presets, presets, tuned_settings
+from .settings import VARIANTS, Settings, choice_of, settings_for
+from .values import Typed, convert
+
+Config = dict[str, Any]
+
+_ABBREVIATIONS = {"lr": "learning_rate"}
+_MOST_THREADS = 1024
+
+
+def resolve(overrides: Sequence[str]) -> Config:
+    """Python's defaults, then the tuned settings, the presets, the user's YAML and `overrides`."""
+    asked = requested(overrides)
+    if (folder := convert("resume", asked.get("resume"), str | None)) is not None:
+        return nest(_resumed(folder, asked))
+    choices = {group: _preset(group, asked) for group in GROUPS}
+    chosen = compose_presets(choices) | {GROUPS[group]: name for group, name in choices.items()}
+    # Which tuned sections apply follows from what the user and the presets have chosen.
+    known = {key: value for key, value in asked.items() if not _refers(value)}
+    tuned = tuned_settings(_complete(chosen, known))
+    flat = _complete(tuned | chosen, asked)
+    _check_together(flat, asked)
+    return nest(flat)
+
+
+def saved_config(run_dir: StrPath, asked: Flat) -> Config:
+    """The config of a run with some settings replaced, or the defaults if the task is another."""
+    task = flatten(read_config(run_dir)).get("env.name")
+    if "env.name" in asked and _preset("env", asked) != task:
+        saved = {key: default_presets()[group] for group, key in GROUPS.items()}
+    else:
+        saved = _saved(run_dir)
+    flat = _complete(saved, asked)
+    _check_together(flat, {})
+    return nest(flat)
+
+
+def _preset(group: str, asked: Flat) -> str:
+    name = asked.get(GROUPS[group], default_presets()[group])
+    if group == "env" and re.search(r"-v\d+$", str(name)):
+        raise ValueError(f"unknown env {name!r}: for a Gymnasium task, write env=gym env.id={name}")
+    return convert(group, name, choice_of(presets(group)))
+
+
+def _complete(base: Flat, asked: Flat) -> Flat:
+    """Every valid key. Keys that belong to other variants are dropped from `base` alone."""
+    given = base | asked
+    variants = {
+        key: convert(key, given.get(key, names[0]), choice_of(names))
+        for key, names in VARIANTS.items()
+    }
+    settings = settings_for(variants)
+    kinds = {key: setting.kind for key, setting in settings.items()}
+    kinds |= {key: kind for key in given if (kind := _open_kind(key, variants))}
+    for key in asked:
+        # YAML reads a section whose lines are all commented out as null.
+        is_empty_section = asked[key] is None and any(k.startswith(f"{key}.") for k in kinds)
+        if key not in kinds and not is_empty_section:
+            raise ValueError(_unknown(key, variants, settings))
+    given = {key: setting.default for key, setting in settings.items()} | given
+    late = {key: value for key, value in asked.items() if key in kinds and _refers(value)}
+    flat = {key: convert(key, given[key], kind) for key, kind in kinds.items() if key not in late}
+    flat |= {key: convert(key, _looked_up(key, late[key], flat), kinds[key]) for key in late}
+    check_sparsity(flat["sparsity"])
+    return {key: flat[key] for key in kinds}
+
+
+def _open_kind(key: str, variants: dict[str, str]) -> Any:
+    kwargs, tags = (f"{section}." for section in OPEN_SECTIONS)
+    if key.startswith(tags):
+        return str
+    return Any if key.startswith(kwargs) and variants["env.name"] == "gym" else None
+
+
+def _refers(value: Any) -> bool:
+    text = value.text if isinstance(value, Typed) else value
+    return isinstance(text, str) and "${" in text
+
+
+def _looked_up(key: str, value: Any, flat: Flat) -> Any:
+    """Fill in references such as `${seed}`. The values that they bring are not searched again."""
+    text = value.unquoted() if isinstance(value, Typed) else value
+    others = {name: other for name, other in flat.items() if not _refers(other)}
+    try:
+        holder: Any = OmegaConf.create(nest(others) | {"_value": text})
+        return OmegaConf.to_container(holder, resolve=True)["_value"]  # pyright: ignore
+    except OmegaConfBaseException as error:
+        cause = str(error).splitlines()[0]
+        raise ValueError(f"{key}: {cause}. For the characters themselves, write \\${{") from None
+
+
+def _unknown(key: str, variants: dict[str, str], settings: Settings) -> str:
+    section, _, name = key.rpartition(".")
+    message = f"unknown key {key!r}"
+    if places := list(_variants_with(key, variants)):
+        message = f"{key} applies only with {' or '.join(places)}"
+    elif variants["env.name"] == "gym" and section == "env":
+        message += f". To pass it to Gymnasium, write env.kwargs.{name}"
+    else:
+        name = _ABBREVIATIONS.get(name, name)
+        moved = [known for known in settings if known.rpartition(".")[2] == name]
+        close = moved or get_close_matches(f"{section}.{name}".lstrip("."), settings, 1, 0.7)
+        message += f". Did you mean {' or '.join(close)}?" if close else ""
+    section = key.partition(".")[0]
+    opened = [f"{each}.*" for each in OPEN_SECTIONS if _open_kind(f"{each}.", variants)]
+    beside = [known for known in (*settings, *opened) if known.startswith(f"{section}.")]
+    tops = dict.fromkeys(re.sub(r"\..*", ".*", known) for known in settings)
+    return f"{message}\nValid keys: {', '.join(beside or tops)}"
+
+
+def _variants_with(key: str, variants: dict[str, str]) -> Iterator[str]:
+    for selector, names in VARIANTS.items():
+        for name in names:
+            other = variants | {selector: name}
+            if key in settings_for(other) or _open_kind(key, other):
+                yield f"{selector.removesuffix('.name')}={name}"
+
+
+def _check_together(flat: Flat, asked: Flat) -> None:
+    for key in ("total_frames", "frames_per_batch", "env.num_envs"):
+        check_count(key, flat[key])
+    if flat["threads"] is not None:
+        check_number("threads", flat["threads"], 1, _MOST_THREADS)
+    if not 0 <= flat["seed"] < 2**63:
+        raise ValueError(f"seed must be from 0 to 2**63 - 1, not {flat['seed']}")
+    if not re.fullmatch(r"auto|(cpu|cuda)(:\d+)?", flat["device"]):
+        raise ValueError(f"unknown device {flat['device']!r}: choose auto, cpu, cuda or cuda:N")
+    if flat["run_dir"] == "":
+        raise ValueError("run_dir must name a folder")
+    user_path(flat["run_dir"] or "")
+    if flat["env.name"] == "gym" and not flat["env.id"]:
+        raise ValueError("env=gym needs a task, such as env.id=CartPole-v1")
+    if taken := flat.keys() & {
+        f"env.kwargs.{k}" for k in ("name", "id", "num_envs", "seed", "device")
+    }:
+        raise ValueError(f"{min(taken)} can't be passed on, as sparsefly sets it itself")
+    if (
+        flat["actor.kind"] == "connectome"
+        and flat["sparsity"]
+        and flat["pruning.method"] != "gradual"
+    ):
+        raise ValueError(
+            "a connectome sets its actor's sparsity. To prune it, add pruning.method=gradual"
+        )
+    idle = [key for key in asked if key.startswith("shrink.")]
+    if idle and "shrink.hidden" not in asked and flat["shrink.hidden"] is None:
+        raise ValueError(f"{idle[0]} needs the final widths too, such as shrink.hidden=[32,32]")
+
+
+def _saved(run_dir: StrPath) -> Flat:
+    saved = flatten(read_config(run_dir))
+    if not saved.keys() >= set(GROUPS.values()):
+        raise ValueError(
+            f"the run in {run_dir} was made from Python, and its config doesn't say how to build "
+            "it. Resume it with Run(resume=True); to evaluate it, name the task with env="
+        )
+    return _complete(saved, {})
+
+
+def _resumed(folder: str, asked: Flat) -> Flat:
+    saved, path = _saved(folder), user_path(folder)
+    if (path / MLFLOW_LINK).exists():
+        saved["tracking.uri"] = None  # the run has noted its store, with an absolute path
+    flat = _complete(saved, asked)
+    if flat["run_dir"] and user_path(flat["run_dir"]).resolve() != path.resolve():
+        raise ValueError("a run resumes in its own folder: leave out run_dir, or copy the folder")
+    for key in asked:
+        is_free = key in ("total_frames", "run_dir", "resume") or is_incidental(key)
+        if flat.get(key) != saved.get(key) and not is_free:
+            raise ValueError(
+                f"{key} is {saved.get(key)!r} in {folder}, and {flat[key]!r} would make it another "
+                f"experiment. A resumed run may change total_frames, {', '.join(INCIDENTAL)}"
+            )
+    _check_together(flat, {})
+    return flat | {"run_dir": folder}

@@ -1,0 +1,81 @@
+"""A run's checkpoints: the latest few, named by their frames, and the best."""
+
+import logging
+import math
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ..trainer import Trainer
+from .folder import CHECKPOINTS, POLICY, remove_partial_files, write_atomically
+from .policy_file import policy_state
+from .storage import encode_state, read_state
+
+_BEST = "best.safetensors"
+_log = logging.getLogger("sparsefly")
+
+
+class Checkpoints:
+    def __init__(self, run_folder: Path, keep: int) -> None:
+        self._run_folder, self._folder, self._keep = run_folder, run_folder / CHECKPOINTS, keep
+        self._best_score = -math.inf
+        self._unusable: list[Path] = []
+
+    def save(self, trainer: Trainer, score: float | None) -> None:
+        """Write a checkpoint and the policy file. Older ones go only once the new one is safe."""
+        for role, model in (("actor", trainer.agent.actor), ("critic", trainer.agent.critic)):
+            for name, weight in model.named_parameters():
+                if not weight.isfinite().all():
+                    raise FloatingPointError(
+                        f"the {role}'s {name} is not finite after {trainer.frames:,} frames, so "
+                        "it was not saved"
+                    )
+        policy = {"policy": policy_state(trainer.agent)}
+        data = encode_state(
+            "checkpoint", {"trainer": trainer.state_dict(), "score": score} | policy
+        )
+        self._folder.mkdir(exist_ok=True)
+        write_atomically(self._folder / f"{trainer.frames:012d}.safetensors", data)
+        write_atomically(self._run_folder / POLICY, encode_state("policy", policy))
+        if score is not None and score > self._best_score:
+            write_atomically(self._folder / _BEST, data)
+            self._best_score = score
+        for old in self._newest_first()[self._keep :]:
+            old.unlink()
+
+    def restore(self, trainer: Trainer) -> None:
+        """Load the newest checkpoint that can be read. No file is changed."""
+        best, problems = self._folder / _BEST, []
+        with suppress(ValueError, OSError):
+            self._best_score = read_state(best, "checkpoint")["score"]
+        for path in self._newest_first() + [best] * best.exists():
+            try:
+                state = read_state(path, "checkpoint")
+            except ValueError as error:
+                problems.append(str(error))
+                self._unusable.append(path)
+                continue
+            _load(trainer, state["trainer"], path)
+            for problem in problems:
+                _log.warning("%s. Resuming from %s instead", problem, path.name)
+            return
+        cause = problems[0] if problems else f"{self._run_folder} has no checkpoint"
+        raise ValueError(f"nothing to resume: {cause}")
+
+    def tidy(self) -> None:
+        """Set aside what `restore` passed over, or it would displace good checkpoints."""
+        for path in self._unusable:
+            path.replace(path.with_suffix(".unusable"))
+        remove_partial_files(self._folder)
+
+    def _newest_first(self) -> list[Path]:
+        found = [path for path in self._folder.glob("*.safetensors") if path.stem.isdecimal()]
+        return sorted(found, key=lambda path: int(path.stem), reverse=True)
+
+
+def _load(trainer: Trainer, state: dict[str, Any], path: Path) -> None:
+    try:
+        trainer.load_state_dict(state)
+    except (KeyError, RuntimeError, ValueError) as error:
+        cause = " ".join(str(error).split())[:300]
+        raise ValueError(f"{path} comes from a trainer with other settings: {cause}") from None

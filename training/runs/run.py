@@ -1,0 +1,227 @@
+"""Records a trainer's work in a folder and in MLflow, and resumes it."""
+
+import logging
+import math
+import time
+import weakref
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Self, cast
+
+from ...agents.checks import check_count
+from ...agents.masks.census import count_weights
+from ...agents.networks.blueprint import describe_actor
+from ...envs.drawing import plot_flights
+from ...envs.fly import FlyEnv
+from ..evaluation import Evaluation
+from ..tracking.tracker import Tracker, resolve_uri, without_passwords
+from ..trainer import Stats, Trainer
+from . import folder as files
+from .checkpoints import Checkpoints
+from .plots import plot_learning_curve, plot_masks, save_figure
+from .provenance import provenance
+from .signals import HeldSignals
+
+_log = logging.getLogger("sparsefly")
+
+
+class Run:
+    """Keeps the metrics, checkpoints, policy, pictures and summary of `trainer` in `run_dir`.
+
+    Args:
+        config: Plain nested data, saved as config.yaml and logged as parameters.
+        tracking: An MLflow URI; True for `MLFLOW_TRACKING_URI`, else ./mlflow.db; or False.
+        resume: Whether to load the folder's latest checkpoint into `trainer` and go on from it.
+        checkpoint_seconds: The time between checkpoints. There is also one at each end of the run.
+        keep_checkpoints: How many of the latest stay, beside the best.
+        eval_episodes: For the final evaluation, by default the task's own number. 0 skips it.
+    """
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        run_dir: files.StrPath,
+        *,
+        config: Mapping[str, Any] | None = None,
+        tracking: bool | str = True,
+        experiment: str = "sparsefly",
+        tags: Mapping[str, Any] | None = None,
+        resume: bool = False,
+        checkpoint_seconds: float = 30.0,
+        keep_checkpoints: int = 3,
+        eval_episodes: int | None = None,
+    ) -> None:
+        if not (isinstance(checkpoint_seconds, int | float) and checkpoint_seconds >= 0):
+            raise ValueError(f"checkpoint_seconds must be 0 or more, not {checkpoint_seconds!r}")
+        check_count("keep_checkpoints", keep_checkpoints)
+        check_count("eval_episodes", 0 if eval_episodes is None else eval_episodes, 0)
+        if not (isinstance(experiment, str) and experiment.strip()):
+            raise ValueError(f"experiment must be a name, not {experiment!r}")
+        self.path = Path(run_dir).expanduser().absolute()
+        self.summary: dict[str, Any] = {}
+        """The contents of summary.json, once the run has ended."""
+        self._trainer, self._eval_episodes = trainer, eval_episodes
+        self._config = None if resume and config is None else files.config_text(config or {})
+        self._checkpoints = Checkpoints(self.path, keep_checkpoints)
+        self._checkpoint_seconds, self._signals = checkpoint_seconds, HeldSignals()
+        self._recent_episodes, self._recent_returns = 0, 0.0
+        self._is_used = self._is_open = self._in_with = False
+        with ExitStack() as held:
+            held.callback(files.Claim(self.path, resume).release)
+            if resume:
+                self._record = files.read_record(self.path)
+            else:
+                self._record = {"format": files.FORMAT, "experiment": experiment, "tags": {}}
+                self._record |= provenance()
+            self._record["tags"] |= {str(key): str(value) for key, value in (tags or {}).items()}
+            uri, self._tracker = resolve_uri(tracking, self.path), None
+            self.tracking_uri = uri and without_passwords(uri)
+            if uri is not None:
+                self._tracker = Tracker(uri, self.path, self._record["experiment"])
+                held.callback(self._tracker.close)
+            if resume:
+                self._checkpoints.restore(trainer)
+            held.callback(self._signals.release)
+            self._release = weakref.finalize(self, held.pop_all().close)
+
+    def iterate(self, total_frames: int | float) -> Iterator[Stats]:
+        """`Trainer.iterate`, recorded. However the loop ends, the run is saved and closed.
+
+        Ctrl-C and SIGTERM wait for the iteration to end and be saved, and then raise
+        KeyboardInterrupt and SystemExit.
+        """
+        if self._is_used or not self._release.alive:
+            raise ValueError("a Run iterates once: to go on, make another with resume=True")
+        self._loop = cast(Generator[Stats, None, None], self._trainer.iterate(total_frames))
+        self._is_used = True
+        return self._iterate()
+
+    def __enter__(self) -> Self:
+        """A loop can't tell an exception in its body from a `break`, but a `with` block can."""
+        self._in_with = True
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._in_with = False
+        if self._is_open:
+            self._end("stopped", error)
+        self._release()
+
+    def _iterate(self) -> Iterator[Stats]:
+        try:
+            self._begin()
+            for stats in self._loop:
+                self._write_row(stats)
+                yield stats
+                if self._signals.received or not self._is_open:
+                    break
+                if time.monotonic() - self._saved_at >= self._checkpoint_seconds:
+                    self._save()
+        except GeneratorExit:
+            if not self._in_with:
+                self._end("stopped", None)
+            raise
+        except BaseException as error:
+            self._end("failed", error)
+            raise
+        self._end("finished", None)
+
+    def _begin(self) -> None:
+        self._signals.hold()
+        self._checkpoints.tidy()
+        files.remove_partial_files(self.path)
+        files.write_json(self.path / files.RECORD, self._record)
+        self._is_open = True
+        if self._config is not None:
+            files.write_atomically(self.path / files.CONFIG, self._config.encode())
+        for stale in (files.SUMMARY, files.CURVE, files.FLIGHTS, files.MASKS):
+            (self.path / stale).unlink(missing_ok=True)
+        files.rewind_metrics(self.path, self._trainer.frames)
+        if self._tracker is not None:
+            self._tracker.start(beside_training=True)
+        self._save()
+
+    def _write_row(self, stats: Stats) -> None:
+        row = {key: value for key, value in vars(stats).items() if key not in ("metrics", "notes")}
+        notes = {"notes": stats.notes} if stats.notes else {}
+        files.append_metrics(self.path, row | stats.metrics | notes | {"timestamp": time.time()})
+        self._recent_episodes += stats.episodes
+        self._recent_returns += stats.episodes * (stats.episode_return or 0.0)
+
+    def _save(self) -> None:
+        episodes = self._recent_episodes
+        self._checkpoints.save(self._trainer, self._recent_returns / episodes if episodes else None)
+        self._recent_episodes, self._recent_returns, self._saved_at = 0, 0.0, time.monotonic()
+
+    def _end(self, status: str, error: BaseException | None) -> None:
+        """Save, score and close. `error` is what ended the loop, and the caller raises it."""
+        if not self._is_open:
+            self._release()
+            return
+        self._is_open, fault, evaluation = False, None, None
+        # Ctrl-C also reaches a collector's workers, whose death is then no failure.
+        if self._signals.received or isinstance(error, KeyboardInterrupt | SystemExit):
+            status, error = "killed", None
+        try:
+            self._loop.close()
+            if self._trainer.can_save:
+                self._save()
+            if error is None and status != "killed" and self._eval_episodes != 0:
+                evaluation = self._trainer.evaluate(episodes=self._eval_episodes)
+            self._draw(evaluation)
+        except Exception as caught:
+            fault = caught
+        except BaseException:  # a second signal
+            status = "killed"
+            raise
+        finally:
+            try:
+                self._summarise(status, error or fault, evaluation)
+            except OSError as caught:
+                fault = fault or caught
+            finally:
+                self._release()
+        if fault is None:
+            self._signals.deliver()
+        elif error is None:
+            raise fault
+        elif str(fault) != str(error):
+            _log.warning("The run was not saved in full: %s", fault)
+
+    def _draw(self, evaluation: Evaluation | None) -> None:
+        figures = {
+            files.CURVE: plot_learning_curve(self.path),
+            files.MASKS: plot_masks(self._trainer.agent.actor),
+        }
+        if evaluation is not None and isinstance(env := self._trainer.env, FlyEnv):
+            figures[files.FLIGHTS] = plot_flights(env.task.for_evaluation(), evaluation.flights)
+        for name, figure in figures.items():
+            if figure is not None:
+                save_figure(figure, self.path / name)
+
+    def _summarise(
+        self, status: str, error: BaseException | None, evaluation: Evaluation | None
+    ) -> None:
+        trainer, count = self._trainer, count_weights(self._trainer.agent.actor)
+        self.summary = {
+            "status": status if error is None else "failed",
+            "error": None if error is None else _describe(error),
+            "frames": trainer.frames,
+            "seconds": trainer.seconds,
+            "frames_per_second": trainer.frames / (trainer.seconds or math.inf),
+            "eval_return": evaluation and evaluation.mean_return,
+            "eval_success": evaluation and evaluation.success_rate,
+            "eval_episodes": evaluation and len(evaluation.returns),
+            "actor_sparsity": count.sparsity,
+            "actor_active_weights": count.active,
+            "standalone_policy": describe_actor(trainer.agent.actor) is not None,
+        } | files.mlflow_entries({})
+        files.write_json(self.path / files.SUMMARY, self.summary)
+        if self._tracker is not None and (problem := self._tracker.close()):
+            _log.warning("%s. To send the rest later, resume the run", problem)
+        self.summary = files.link_summary(self.path)
+
+
+def _describe(error: BaseException) -> str:
+    return "; ".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", [])])
