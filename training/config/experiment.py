@@ -18,7 +18,7 @@ from ...envs.base import BatchedEnv
 from ..trainer import Trainer
 from .memory import check_memory
 from .resolve import Config, resolve
-from .settings import ALGORITHMS, PRUNING
+from .settings import ALGORITHMS, PRUNING, TRAINER_KEYS
 
 __all__ = ["build_env", "build_trainer", "resolve"]
 
@@ -38,7 +38,7 @@ def build_trainer(config: Config) -> Trainer:
     return Trainer(
         algorithm(actor, critic, **_without(config["agent"], "name", "algorithm")),
         env,
-        frames_per_batch=config["frames_per_batch"],
+        **{key: config[key] for key in TRAINER_KEYS if key in config},
         collector=config["collector"]["kind"],
         schedules=_build_schedules(config),
         ray_address=config["collector"]["address"],

@@ -16,7 +16,7 @@ OPEN_SECTIONS = ("env.kwargs", "tracking.tags")
 """Sections in which the user chooses the keys."""
 
 INCIDENTAL = ("device", "threads", "tracking.*", "checkpoint_seconds", "keep_checkpoints")
-INCIDENTAL += ("eval_episodes", "actor.execution", "collector.address")
+INCIDENTAL += ("eval_episodes", "actor.execution", "collector.address", "backend")
 """Two runs that differ only in these are the same experiment."""
 
 _LARGEST_FILE = 2**20

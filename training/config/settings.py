@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from functools import cache
 from typing import Any, Literal, NamedTuple, get_type_hints
 
@@ -27,6 +27,9 @@ VARIANTS: dict[str, tuple[str, ...]] = {
     "pruning.method": tuple(PRUNING),
 }
 """The keys that decide which other keys there are. The first choice is the default."""
+
+TRAINER_KEYS = ("frames_per_batch", "backend")
+"""The trainer's arguments that are keys at the top level, and not under `collector`."""
 
 
 class Setting(NamedTuple):
@@ -55,11 +58,11 @@ def settings_for(variants: dict[str, str]) -> Settings:
     run = keywords(Run, but=("config", "tags", "resume"))
     settings = {
         **keywords(_Experiment),
-        "frames_per_batch": trainer.pop("frames_per_batch"),
+        **{key: trainer.pop(key) for key in TRAINER_KEYS if key in trainer},
         "sparsity": pruning.pop("sparsity", keywords(make_actor)["sparsity"]),
         "agent.name": Setting(str, None),
         **{key: Setting(choice_of(names), names[0]) for key, names in VARIANTS.items()},
-        **_under("agent", keywords(ALGORITHMS[variants["agent.algorithm"]])),
+        **_under("agent", keywords(ALGORITHMS[variants["agent.algorithm"]], but=("penalties",))),
         **_actor_settings(variants["actor.kind"]),
         **_under("critic", keywords(make_critic, but=("sparsity",))),
         **_under("pruning", pruning),
@@ -87,7 +90,8 @@ def keywords(function: Callable[..., Any], *, but: Collection[str] = ()) -> Sett
 
 @cache
 def _keywords(function: Callable[..., Any]) -> Settings:
-    hints = get_type_hints(function.__init__ if isinstance(function, type) else function)
+    is_made_by_init = isinstance(function, type) and not is_dataclass(function)
+    hints = get_type_hints(function.__init__ if is_made_by_init else function)
     return {
         name: Setting(hints[name], parameter.default)
         for name, parameter in inspect.signature(function).parameters.items()
