@@ -5,10 +5,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .task import Flight, Task
+from .task import Axes, Flight, Task
 
 if TYPE_CHECKING:
-    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 _SUCCESS, _FAILURE, _INK = "#1f6fb2", "#c8372d", "#30343b"
@@ -37,11 +36,7 @@ def render_frame(task: Task, flight: Flight) -> np.ndarray:
 
 
 def draw_paths(
-    axes: "Axes",
-    flights: list[Flight],
-    points: Callable[[np.ndarray], np.ndarray],
-    success: str,
-    failure: str,
+    axes: Axes, flights: list[Flight], points: Callable[..., np.ndarray], success: str, failure: str
 ) -> None:
     """One line a flight, through `points(states)`. The last two arguments label the outcomes."""
     from matplotlib.collections import LineCollection
@@ -65,7 +60,7 @@ def draw_paths(
     axes.autoscale_view()
 
 
-def mark_goal(axes: "Axes", radius: float, label: str) -> None:
+def mark_goal(axes: Axes, radius: float, label: str) -> None:
     """Ring the origin."""
     from matplotlib.patches import Circle
 
@@ -73,7 +68,7 @@ def mark_goal(axes: "Axes", radius: float, label: str) -> None:
     axes.plot(0.0, 0.0, "*", markersize=9, color=_INK, zorder=4, label=label)
 
 
-def _figure(size: tuple[float, float], dpi: int) -> tuple["Figure", "Axes"]:
+def _figure(size: tuple[float, float], dpi: int) -> tuple["Figure", Axes]:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=size, dpi=dpi, layout="constrained")

@@ -5,13 +5,19 @@ This is a plain object because setting an attribute on a TorchRL env costs as mu
 
 import zlib
 from collections.abc import Mapping
+from contextvars import ContextVar
+from functools import partial
+from operator import attrgetter
 from typing import Any
 
+import cloudpickle
 import numpy as np
 import torch
 from torch import Tensor
 
-from .task import Start, Step, Task, compiled
+from .backend import FastPath
+from .proof import difference
+from .task import Start, Step, Task, objection
 
 # Episode starts are drawn ahead, into a pool that is renewed at fixed intervals. A reset is then a
 # copy, and the host never needs to know how many envs finished.
@@ -19,10 +25,20 @@ _STEPS_PER_POOL = 64
 _STARTS_PER_ENV = 4
 _SMALLEST_POOL = 64
 _STATE_FORMAT = 1
+_TRIAL_ENVS, _TRIAL_STEPS, _TRIAL_ROWS = 32, 304, 512  # long enough to reach the time limits
+
+# Whether `starts` may use parts of the task's kernel. It may only when a step renews the pool, so
+# that making an env compiles nothing, and a reseeded env has the very starts of a new one.
+kernel_serves = ContextVar("kernel_serves", default=False)
 
 
-class Episodes:
+class Episodes(FastPath):
     """`now` holds each env's state and observation. Its tensors are replaced, never changed."""
+
+    _subject = property(attrgetter("_task"))
+    _settings = property(lambda self: cloudpickle.dumps(vars(self._task)))
+    _plain = property(attrgetter("_task.step"))
+    _kernel = property(attrgetter("_task.step_compiled"))
 
     def __init__(self, task: Task, count: int, device: torch.device) -> None:
         self._task, self._count, self._device = task, count, device
@@ -49,11 +65,16 @@ class Episodes:
         task, state, noise = self._task, self.now.state, self._no_noise
         if size := task.noise_size:
             noise = torch.randn(self._count, size, generator=self._generator, device=self._device)
-        step = (task.step_compiled if state.is_cpu else task.step)(state, action, noise)
+        has_kernel = state.is_cpu and type(task).step_compiled is not Task.step_compiled
+        step = (self._serve if has_kernel else task.step)(state, action, noise)
         self.now = Start(step.state, step.observation)
         self._pool_age += 1
         if self._pool_age == _STEPS_PER_POOL:
-            self._renew_pool()
+            token = kernel_serves.set(has_kernel and self._reason is None)
+            try:
+                self._renew_pool()
+            finally:
+                kernel_serves.reset(token)
         return step
 
     def state_dict(self) -> dict[str, Any]:
@@ -86,6 +107,36 @@ class Episodes:
             self.seed(zlib.crc32(generator.numpy().tobytes()))
         self.now, self._pool, self._taken, self._pool_age = now, pool, taken, age
 
+    def _objection(self) -> str | None:
+        return objection(self._task)
+
+    @torch.no_grad()
+    def _trial(self) -> str | None:
+        """The kernel flies at random, and `step` repeats a sample of its steps, all at once."""
+        task, random = self._task, torch.Generator().manual_seed(0)
+        uniform, shape = partial(torch.rand, generator=random), (_TRIAL_STEPS, _TRIAL_ENVS)
+        actions = (2.4 * uniform(*shape, task.action_size) - 1.2).clamp(-1.0, 1.0)
+        noises = torch.randn(*shape, task.noise_size, generator=random)
+        with torch.random.fork_rng([]):
+            first = state = task.starts(lambda *size: uniform(size), _TRIAL_ENVS).state
+            states, weights = [], []
+            for action, noise in zip(actions, noises, strict=True):
+                step = task.step_compiled(state.clone(), action, noise)
+                ended = step.terminated | step.truncated
+                states.append(state)
+                weights.append(ended.numpy() + 10 * step.success.numpy())
+                state = torch.where(ended.unsqueeze(1), first, step.state)
+            # Endings are rare, so they weigh more, as do the steps before them.
+            weights = torch.from_numpy(np.stack(weights))
+            weights = 0.03 + weights + weights.roll(-1, 0)
+            rows = weights.flatten().multinomial(_TRIAL_ROWS, generator=random)
+            inputs = [each.flatten(0, 1)[rows] for each in (torch.stack(states), actions, noises)]
+            plain, fast = task.step(*inputs), task.step_compiled(*inputs)
+        # Where the model itself has blown up, there is nothing to agree on.
+        sane = (plain.state.abs() < 1e9).flatten(1).all(1)
+        groups = [(sane & rows).numpy() for rows in (sane, *plain[3:], *fast[3:])]
+        return difference(Step._fields, plain, fast, groups)
+
     def _uniform(self, *shape: int) -> Tensor:
         return torch.rand(shape, generator=self._generator, device=self._device)
 
@@ -110,24 +161,11 @@ def _take_starts(now: Start, pool: Start, taken: Tensor, which: Tensor) -> tuple
 def _take_starts_on_cpu(
     now: Start, pool: Start, taken: Tensor, which: Tensor
 ) -> tuple[Start, Tensor]:
-    chosen = which.numpy()
-    if not (count := np.count_nonzero(chosen)):
+    """The same in NumPy, whose calls cost less."""
+    if not len(chosen := which.numpy().nonzero()[0]):
         return now, taken
     used = int(taken.item())
-    fields = [
-        torch.from_numpy(_with_rows(field.numpy(), fresh.numpy(), chosen, used))
-        for field, fresh in zip(now, pool, strict=True)
-    ]
-    return Start(*fields), torch.from_numpy(np.array(used + count))
-
-
-@compiled
-def _with_rows(table: np.ndarray, fresh: np.ndarray, which: np.ndarray, used: int) -> np.ndarray:
-    table = table.copy()
-    for row in range(len(table)):
-        if which[row, 0]:
-            source, target = fresh[used % len(fresh)].flat, table[row].flat
-            for k in range(table[row].size):
-                target[k] = source[k]
-            used += 1
-    return table
+    rows, fields = np.arange(used, used + len(chosen)), [field.numpy().copy() for field in now]
+    for field, fresh in zip(fields, pool, strict=True):
+        field[chosen] = fresh.numpy().take(rows, 0, mode="wrap")
+    return Start(*map(torch.from_numpy, fields)), torch.from_numpy(np.array(used + len(chosen)))

@@ -12,7 +12,7 @@ from .base import BatchedEnv, Tensors
 from .drawing import render_frame
 from .episodes import Episodes
 from .task import Flight, Task
-from .tasks.plume.task import Plume
+from .tasks import Plume
 
 
 class FlyEnv(BatchedEnv):

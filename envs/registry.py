@@ -1,5 +1,6 @@
 """Finds an env by name."""
 
+import re
 from dataclasses import fields
 from typing import Any
 
@@ -10,18 +11,33 @@ from .base import BatchedEnv
 from .fly import FlyEnv
 from .gym.adapter import GymEnv
 from .task import Task
-from .tasks.fixation.task import Fixation
-from .tasks.homing.task import Homing
-from .tasks.hover.task import Hover
-from .tasks.plume.task import Plume, PlumeMemory
+from .tasks import Fixation, Homing, Hover, Plume, PlumeMemory
 
-TASKS: dict[str, type[Task]] = {
-    "plume": Plume,
-    "plume_memory": PlumeMemory,
-    "homing": Homing,
-    "hover": Hover,
-    "fixation": Fixation,
-}
+TASKS: dict[str, type[Task]] = {}
+_BUILT_IN = {"plume": Plume, "plume_memory": PlumeMemory}
+_BUILT_IN |= {"homing": Homing, "hover": Hover, "fixation": Fixation}
+
+
+def register_task(name: str, task_class: type[Task]) -> None:
+    """Make a task known to `make_env`, and `my_task` to Gymnasium as `sparsefly/MyTask-v0`."""
+    if not (isinstance(task_class, type) and issubclass(task_class, Task)):
+        raise ValueError(f"task_class must be a subclass of Task, not {task_class!r}")
+    if not (isinstance(name, str) and re.fullmatch("[a-z][a-z0-9]*(_[a-z0-9]+)*", name)):
+        raise ValueError(f"a task's name must be in lower case, like my_task, not {name!r}")
+    if name in ("gym", "custom") or _BUILT_IN.get(name, task_class) is not task_class:
+        raise ValueError(f"the name {name!r} is built in: choose another")
+    if name not in TASKS:
+        gymnasium.register(
+            f"sparsefly/{name.title().replace('_', '')}-v0",
+            entry_point=f"{__package__}.gym.tasks:GymTask",
+            vector_entry_point=f"{__package__}.gym.tasks:GymVectorTask",
+            kwargs={"task": name},
+        )
+    TASKS[name] = task_class
+
+
+for _name, _task_class in _BUILT_IN.items():
+    register_task(_name, _task_class)
 
 
 def make_env(

@@ -1,29 +1,34 @@
 """What a fly task must define. `FlyEnv` turns one into a TorchRL env."""
 
-import glob
+import inspect
 import math
-import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, fields
-from numbers import Integral, Real
+from functools import cache, cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self, get_args, get_origin
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple, Self, get_origin
 
-import numba
 import numpy as np
 import torch
-from numba.extending import register_jitable
+from pydantic import Field, TypeAdapter, ValidationError
+from pydantic.fields import FieldInfo
 from torch import Tensor
+
+from . import maths
+from .backend import compiled, kernel_part  # noqa: F401  users' tasks import these four from here
+from .maths import normal, wrap_angle  # noqa: F401
+from .proof import Use, look_up, source_crc, uses
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+else:
+    Axes = Any
 
-# Sums may be reordered, so that loops vectorise, but NaN and infinity keep their meaning.
-_KERNEL_OPTIONS: dict[str, Any] = {
-    "error_model": "numpy",
-    "fastmath": {"contract", "reassoc", "nsz", "arcp"},
-}
+_STEP = "step", "observation_shape", "noise_size", "action_size"  # what a kernel relies on
+# For each class with a kernel: what its step used at first, and whether its source is unproved.
+_DEFINED: dict[type, tuple[list[Use], bool]] = {}
 
 
 class Start(NamedTuple):
@@ -61,34 +66,21 @@ class Task(ABC):
     """
 
     action_size: ClassVar[int]
+    observation_shape: ClassVar[tuple[int, ...]]
+    step_seconds: ClassVar[float]  # simulated
+    noise_size: ClassVar[int] = 0  # standard normal draws that `step` needs for each env
     evaluation_episodes: ClassVar[int] = 256
     has_forced_steps: ClassVar[bool] = False
 
+    def __init_subclass__(cls, plain_crc: int | None = None, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "step_compiled" in vars(cls):
+            _DEFINED[cls] = uses(cls, *_STEP), plain_crc is not None and plain_crc != crc_of(cls)
+
     def __post_init__(self) -> None:
-        """Refuse settings of the wrong type. Extend it with `require` to check their ranges."""
-        for field in fields(self):
-            name, kind, value = field.name, field.type, getattr(self, field.name)
-            if get_origin(kind) is Literal and value not in get_args(kind):
-                choices = ", ".join(map(str, get_args(kind)))
-                raise ValueError(f"unknown {name} {value!r}: choose from {choices}")
-            if kind is int and (isinstance(value, bool) or not isinstance(value, Integral)):
-                raise ValueError(f"{name} must be a whole number, not {value!r}")
-            if kind is bool and not isinstance(value, bool):
-                raise ValueError(f"{name} must be true or false, not {value!r}")
-
-    @property
-    @abstractmethod
-    def observation_shape(self) -> tuple[int, ...]: ...
-
-    @property
-    def noise_size(self) -> int:
-        """How many standard normal draws `step` needs for each env."""
-        return 0
-
-    @property
-    @abstractmethod
-    def step_seconds(self) -> float:
-        """The simulated time of one step."""
+        """Refuse settings that break their annotations. Extend it with `require` for the rest."""
+        for name, adapter in _adapters(type(self)).items():
+            _check(name, getattr(self, name), adapter)
 
     @abstractmethod
     def starts(self, uniform: Callable[..., Tensor], count: int) -> Start:
@@ -115,7 +107,7 @@ class Task(ABC):
         """A policy that is not learnt, to compare agents with."""
 
     @abstractmethod
-    def draw(self, axes: "Axes", flights: list[Flight]) -> None:
+    def draw(self, axes: Axes, flights: list[Flight]) -> None:
         """Plot recorded episodes. With one unfinished flight, this is also the rendered frame."""
 
     def run_kernel(
@@ -135,33 +127,66 @@ class Task(ABC):
 
     def require(self, name: str, low: float, high: float = math.inf) -> None:
         """Refuse a setting that is not a finite number in [low, high]."""
-        value = getattr(self, name)
-        is_number = isinstance(value, Real) and not isinstance(value, bool)
-        if not (is_number and math.isfinite(value) and low <= float(value) <= high):
-            wanted = f"at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
-            raise ValueError(f"{name} must be a number {wanted}, not {value!r}")
+        limits = Field(ge=low if low > -math.inf else None, le=high if high < math.inf else None)
+        _check(name, getattr(self, name), _adapter(Annotated[float, limits]))
 
 
-def compiled(function: Callable[..., Any]) -> Any:
-    """Compile a step kernel with Numba, and cache it on disk."""
-    # Numba's cache notices edits only to the kernel's own file, but bakes in imported constants.
-    # So the cached name covers the task's other files too, such as plume_*.py for plume_kernel.py.
-    path = Path(function.__code__.co_filename)
-    family = sorted(path.parent.glob(glob.escape(path.stem.split("_")[0]) + "*.py"))
-    function.__qualname__ += f"_{zlib.crc32(b''.join(map(Path.read_bytes, family))):x}"
-    return numba.njit(cache=True, nogil=True, **_KERNEL_OPTIONS)(function)
+def crc_of(kind: type) -> int:
+    """The checksum of a built-in task's plain code."""
+    paths = sorted(Path(inspect.getfile(kind)).parent.glob("[a-z]*.py"))
+    plain = [path for path in paths if path.stem not in ("kernel", "reference")]
+    return source_crc(*plain, Path(maths.__file__))
 
 
-def kernel_part(function: Callable[..., Any]) -> Any:
-    """Mark a function that only kernels call. It compiles much sooner than a kernel does."""
-    return register_jitable(**_KERNEL_OPTIONS)(function)
+def objection(task: Task) -> str | None:
+    """Why `step` may no longer be the one that the task's kernel was written for."""
+    bases, settings = type(task).__mro__, {field.name for field in fields(task)}
+    owner = next(base for base in bases if "step_compiled" in vars(base))
+    for holder, name, value in uses(owner, *_STEP):
+        if holder is owner and name not in settings:
+            if below := [base for base in bases[: bases.index(owner)] if name in vars(base)]:
+                return f"{below[0].__name__} overrides {name}"
+            if name in vars(task) and not isinstance(value, cached_property):
+                return f"{name} was replaced on the task"
+    for base in filter(_DEFINED.__contains__, bases):
+        used, is_edited = _DEFINED[base]
+        if is_edited:
+            return f"the source of {base.__name__} was edited after its kernel was proved"
+        for holder, name, value in used:
+            is_setting = name in settings and isinstance(holder, type)
+            if not is_setting and look_up(holder, name) is not value:
+                return f"{name} was replaced after {base.__name__} was defined"
+    return None
 
 
-def wrap_angle(angle: Tensor) -> Tensor:
-    """The same direction, in [−π, π]."""
-    return angle - math.tau * (angle / math.tau).round()
+@cache
+def _adapters(kind: Any) -> dict[str, TypeAdapter[Any]]:
+    """Whole numbers, flags, choices and limits are checked. A user's other settings are free."""
+    types = {field.name: field.type for field in fields(kind)}
+    hints = {name: t for name, t in types.items() if t in (int, bool) or get_origin(t) is Literal}
+    for base in reversed(kind.__mro__):  # a subclass that only changes a default keeps the limits
+        with suppress(NameError):  # it has names that only a type checker knows
+            for name, hint in inspect.get_annotations(base, eval_str=True).items():
+                if any(isinstance(note, FieldInfo) for note in getattr(hint, "__metadata__", ())):
+                    hints[name] = hint
+    return {name: _adapter(hint) for name, hint in hints.items() if name in types}
 
 
-def normal(uniform: Tensor) -> Tensor:
-    """Standard normal draws, made from uniform ones."""
-    return math.sqrt(2.0) * (2.0 * uniform - 1.0).clamp(min=-1.0 + 1e-7).erfinv()
+def _adapter(hint: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(hint, config={"strict": True, "allow_inf_nan": False})
+
+
+def _check(name: str, value: Any, adapter: TypeAdapter[Any]) -> None:
+    try:
+        adapter.validate_python(value.item() if isinstance(value, np.generic) else value)
+    except ValidationError as error:
+        schema, message = adapter.json_schema(), error.errors()[0]["msg"].removeprefix("Input ")
+        kind = {"integer": "a whole number", "number": "a number"}.get(schema.pop("type", None))
+        if "enum" in schema:
+            choices = ", ".join(map(str, schema["enum"]))
+            raise ValueError(f"unknown {name} {value!r}: choose from {choices}") from None
+        if kind and schema.keys() == {"minimum", "maximum"}:
+            message = "must be {} from {minimum:g} to {maximum:g}".format(kind, **schema)
+        elif kind and schema.keys() == {"minimum"}:
+            message = "must be {} of at least {minimum:g}".format(kind, **schema)
+        raise ValueError(f"{name} {message}, not {value!r}") from None

@@ -1,18 +1,24 @@
 """Gymnasium's vectorised CartPole, with a compiled step and a reset of chosen copies."""
 
+import copy
 import math
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import MultiDiscrete
 
-from ..task import compiled
-from .copies import Native, Outcome
+from ..backend import FastPath, compiled
+from ..proof import difference
+from .copies import RESULTS, Native, Outcome
 
 
-class CartPoles(Native):
+class CartPoles(Native, FastPath):
     """Gymnasium's env holds the state, the constants and the random generator."""
 
     _env: Any
+    _subject = property(attrgetter("_env"))
+    _settings = property(attrgetter("_env.spec.id"))
 
     def reset(self, which: np.ndarray, observation: np.ndarray) -> None:
         env, count = self._env, np.count_nonzero(which)
@@ -23,6 +29,26 @@ class CartPoles(Native):
         env.state[:, which], env.steps[which], observation[which] = starts, 0, starts.T
 
     def step(self, actions: np.ndarray, observation: np.ndarray) -> Outcome:
+        return self._serve(actions, observation)
+
+    def _plain(self, actions: np.ndarray, observation: np.ndarray) -> Outcome:
+        self._env.prev_done[:] = False  # or Gymnasium would restart those copies itself
+        return super().step(actions, observation)
+
+    def _trial(self) -> str | None:
+        """256 carts on both sides of every limit."""
+        results = []
+        for step in (CartPoles._plain, CartPoles._kernel):
+            env, random = copy.copy(self._env), np.random.default_rng(0)
+            env.num_envs, env.np_random, env.action_space = 256, random, MultiDiscrete([2] * 256)
+            env.reset()
+            env.state = random.uniform(-1, 1, (4, 256)) * [[3.0], [3.0], [0.3], [3.0]]
+            env.steps = env.max_episode_steps - random.integers(1, 4, 256, np.int32)
+            actions, seen = random.integers(2, size=256), np.zeros((256, 4), np.float32)
+            results.append((seen, *step(CartPoles(env), actions, seen)))
+        return difference(RESULTS, *results)
+
+    def _kernel(self, actions: np.ndarray, observation: np.ndarray) -> Outcome:
         env = self._env
         masses = env.masspole, env.total_mass, env.length, env.gravity, env.force_mag
         limits = env.x_threshold, env.theta_threshold_radians, env.max_episode_steps
@@ -38,9 +64,9 @@ def _step(
 ) -> np.ndarray:  # fmt: skip
     """One Euler step (Barto et al. 1983). Returns terminated, truncated and success as rows."""
     flags = np.zeros((3, len(steps)), np.bool_)
+    if ((actions != 0) & (actions != 1)).any():
+        raise ValueError("the action must be 0 or 1")
     for i in range(len(steps)):
-        if actions[i] != 0 and actions[i] != 1:
-            raise ValueError("the action must be 0 or 1")
         sin, cos, spin = math.sin(state[2, i]), math.cos(state[2, i]), state[3, i]
         drive = ((push if actions[i] else -push) + pole * length * spin**2 * sin) / mass
         tilting = (gravity * sin - cos * drive) / (length * (4 / 3 - pole * cos**2 / mass))

@@ -15,7 +15,7 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 Outcome = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
-"""Reward, terminated, truncated and success."""
+RESULTS = "observation", "reward", "terminated", "truncated", "success"  # an Outcome is the last 4
 
 
 class Copies(ABC):

@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
-from .copies import Outcome, Separate
+from ..backend import FastPath
+from ..proof import difference
+from .copies import RESULTS, Outcome, Separate
 
 _ANY = (-math.inf, math.inf)
 
@@ -33,7 +35,10 @@ _BODIES = {
 }
 
 
-class Locomotion(Separate):
+class Locomotion(Separate, FastPath):
+    _subject = property(lambda self: self._envs[0].unwrapped)
+    _settings = property(lambda self: self._envs[0].spec.id)
+
     def __init__(self, envs: list[gym.Env]) -> None:
         from mujoco import mj_step  # pyright: ignore
 
@@ -57,7 +62,7 @@ class Locomotion(Separate):
         return [(c.model, c.data, c.data.ctrl, c.data.qpos, c.data.qvel) for c in cores]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_copies"}
+        return {name: value for name, value in super().__getstate__().items() if name != "_copies"}
 
     @staticmethod
     def serves(env: gym.Env) -> bool:
@@ -75,6 +80,28 @@ class Locomotion(Separate):
         self._steps[which] = 0
 
     def step(self, actions: np.ndarray, observation: np.ndarray) -> Outcome:
+        return self._serve(actions, observation)
+
+    def _plain(self, actions: np.ndarray, observation: np.ndarray) -> Outcome:
+        reward, fallen, _, success = super().step(actions, observation)
+        self._steps += 1  # Gymnasium's own count misses the kernel's steps
+        return reward, fallen, self._steps >= self._time_limit, success
+
+    def _trial(self) -> str | None:
+        """One more copy flails for long enough to fall."""
+        results, scratch = [], Locomotion([gym.make(self._settings)])
+        shape = 96, 1, *scratch._subject.action_space.shape
+        for step in (scratch._plain, scratch._kernel):
+            scratch.seeds, rows, done = [0], [], np.ones(1, bool)
+            for actions in np.random.default_rng(0).uniform(-1, 1, shape).astype(np.float32):
+                scratch.reset(done, seen := np.zeros((1, *self.observation_shape), np.float32))
+                rows.append((seen, *step(actions, seen)))
+                done = rows[-1][2]
+            results.append([np.concatenate(column) for column in zip(*rows, strict=True)])
+        scratch.close()
+        return difference(RESULTS, *results)
+
+    def _kernel(self, actions: np.ndarray, observation: np.ndarray) -> Outcome:
         body, state, split = self._body, self._state, self._positions
         x_before = np.empty(len(state))
         for i, (model, data, control, positions, velocities) in enumerate(self._copies):

@@ -11,20 +11,9 @@ from gymnasium.vector.utils import batch_space
 
 from ..base import Tensors
 from ..fly import FlyEnv
-from ..registry import TASKS, make_task
+from ..registry import make_task
 
 Info = dict[str, Any]
-
-
-def register_tasks() -> None:
-    """Make `plume_memory` known as `sparsefly/PlumeMemory-v0`, and so on."""
-    for name in TASKS:
-        gymnasium.register(
-            f"sparsefly/{name.title().replace('_', '')}-v0",
-            entry_point=f"{__name__}:GymTask",
-            vector_entry_point=f"{__name__}:GymVectorTask",
-            kwargs={"task": name},
-        )
 
 
 class GymTask(gymnasium.Env):

@@ -1,28 +1,22 @@
-"""The hover step for the CPU. It mirrors `hover_model`, with vectors held as tuples."""
+"""The hover step for the CPU. It mirrors `model`, with vectors held as tuples."""
 
 import math
 
 import numpy as np
+from numpy import ndarray
 
-from ...task import compiled, kernel_part
+from ...backend import compiled, kernel_part
 from . import model as m
 
+PLAIN_CRC = 0x04FE5788  # of the plain code that this kernel was proved against
 Vector = tuple[float, float, float]
 
 
 @compiled
 def step(
-    state: np.ndarray,
-    action: np.ndarray,
-    noise: np.ndarray,
-    observation: np.ndarray,
-    reward: np.ndarray,
-    flags: np.ndarray,
-    max_control: float,
-    pulses: int,
-    pulse_seconds: float,
-    episode_steps: int,
-) -> None:
+    state: ndarray, action: ndarray, noise: ndarray, observation: ndarray, reward: ndarray,
+    flags: ndarray, max_control: float, pulses: int, pulse_seconds: float, episode_steps: int,
+) -> None:  # fmt: skip
     for substep in range(m.SUBSTEPS):
         _substep(state, action, substep, max_control, pulses, pulse_seconds)
     _sense(state, observation)
@@ -42,12 +36,7 @@ def step(
 
 @kernel_part
 def _substep(
-    state: np.ndarray,
-    action: np.ndarray,
-    substep: int,
-    max_control: float,
-    pulses: int,
-    pulse_seconds: float,
+    state: ndarray, action: ndarray, substep: int, limit: float, pulses: int, pulse_seconds: float
 ) -> None:
     h, response = m.SUBSTEP_SECONDS, np.empty((1, 6))
     for i in range(len(state)):
@@ -59,7 +48,7 @@ def _substep(
             for k in range(6):
                 total += m.ACCELERATION[row, k] * motion[k]
             for k in range(4):
-                total += m.ACCELERATION[row, 6 + k] * max_control * action[i, k]
+                total += m.ACCELERATION[row, 6 + k] * limit * action[i, k]
             response[0, row] = total
 
         linear = _add(_read(response, 0, 0), m.GRAVITY, (0.0, 0.0, 1.0))
@@ -85,7 +74,7 @@ def _substep(
 
 
 @kernel_part
-def _sense(state: np.ndarray, observation: np.ndarray) -> None:
+def _sense(state: ndarray, observation: ndarray) -> None:
     for i in range(len(state)):
         rows = _rotation(state, i)
         velocity = _in_body(rows, _read(state, i, m.VELOCITY))
@@ -100,18 +89,18 @@ def _sense(state: np.ndarray, observation: np.ndarray) -> None:
 
 
 @kernel_part
-def _read(table: np.ndarray, i: int, at: int) -> Vector:
+def _read(table: ndarray, i: int, at: int) -> Vector:
     x, y, z = table[i, at], table[i, at + 1], table[i, at + 2]
     return np.float64(x), np.float64(y), np.float64(z)
 
 
 @kernel_part
-def _write(table: np.ndarray, i: int, at: int, vector: Vector) -> None:
+def _write(table: ndarray, i: int, at: int, vector: Vector) -> None:
     table[i, at], table[i, at + 1], table[i, at + 2] = vector
 
 
 @kernel_part
-def _rotation(state: np.ndarray, i: int) -> tuple[Vector, Vector, Vector]:
+def _rotation(state: ndarray, i: int) -> tuple[Vector, Vector, Vector]:
     at = m.ROTATION
     return _read(state, i, at), _read(state, i, at + 3), _read(state, i, at + 6)
 
@@ -122,7 +111,7 @@ def _in_body(rows: tuple[Vector, Vector, Vector], v: Vector) -> Vector:
 
 
 @kernel_part
-def _times(matrix: np.ndarray, v: Vector) -> Vector:
+def _times(matrix: ndarray, v: Vector) -> Vector:
     first, second, third = _read(matrix, 0, 0), _read(matrix, 1, 0), _read(matrix, 2, 0)
     return _dot(first, v), _dot(second, v), _dot(third, v)
 

@@ -1,30 +1,24 @@
-"""The plume's step for the CPU. It mirrors `plume_model`, function by function."""
+"""The plume's step for the CPU. It mirrors `model`, function by function."""
 
 import math
 
 import numpy as np
 from numpy import float32 as f32
+from numpy import ndarray
 
-from ...task import compiled, kernel_part
+from ...backend import compiled, kernel_part
 from . import model as m
 from .bank import CELL, FRAMES, PUFF_GROWTH, PUFF_RADIUS, STEP_SECONDS, WIND_SPEED, Bank
 
+PLAIN_CRC = 0x3740B9E8  # of the plain code that this kernel was proved against
 _LANES = 16  # widening the run of puffs to a multiple of this spares the vector loop its slow tail
 
 
 @compiled
 def step(
-    state: np.ndarray,
-    action: np.ndarray,
-    noise: np.ndarray,
-    observation: np.ndarray,
-    reward: np.ndarray,
-    flags: np.ndarray,
-    bank: Bank[np.ndarray],
-    speed: float,
-    turn: float,
-    log_odour: bool,
-) -> None:
+    state: ndarray, action: ndarray, noise: ndarray, observation: ndarray, reward: ndarray,
+    flags: ndarray, bank: Bank[ndarray], speed: float, turn: float, log_odour: bool,
+) -> None:  # fmt: skip
     distance_before, stray_before = np.empty_like(reward), np.empty_like(reward)
     for i in range(len(state)):
         distance_before[i] = math.sqrt(state[i, m.X] ** 2 + state[i, m.Y] ** 2)
@@ -49,20 +43,12 @@ def step(
 
 @kernel_part
 def _move(
-    state: np.ndarray,
-    action: np.ndarray,
-    observation: np.ndarray,
-    wind: np.ndarray,
-    speed: float,
-    turn: float,
+    state: ndarray, action: ndarray, observation: ndarray, wind: ndarray, speed: float, turn: float
 ) -> None:
     """Also fills in the observed wind, which needs the same sine and cosine."""
     for i in range(len(state)):
-        history, frame, mirror = (
-            int(state[i, m.HISTORY]),
-            int(state[i, m.FRAME]),
-            state[i, m.MIRROR],
-        )
+        history, frame = int(state[i, m.HISTORY]), int(state[i, m.FRAME])
+        mirror = state[i, m.MIRROR]
         wind_x, wind_y = wind[history, frame, 0], wind[history, frame, 1] * mirror
         heading = f32(state[i, m.HEADING] + turn * STEP_SECONDS * action[i, 1])
         cos, sin, airspeed = math.cos(heading), math.sin(heading), 0.5 * speed * (action[i, 0] + 1)
@@ -72,16 +58,15 @@ def _move(
         state[i, m.STEPS] += 1
         state[i, m.FRAME] = frame = min(frame + 1, FRAMES - 1)
         across = airspeed * (wind_x * sin - wind_y * cos) / WIND_SPEED
-        state[i, m.CROSSWIND] = (1 - m.CROSSWIND_LEAK) * state[
-            i, m.CROSSWIND
-        ] + STEP_SECONDS * across
+        remembered = (1 - m.CROSSWIND_LEAK) * state[i, m.CROSSWIND]
+        state[i, m.CROSSWIND] = remembered + STEP_SECONDS * across
         wind_x, wind_y = wind[history, frame, 0], wind[history, frame, 1] * mirror
         observation[i, 0] = wind_x * cos + wind_y * sin - airspeed
         observation[i, 1] = wind_y * cos - wind_x * sin
 
 
 @compiled
-def sense(state: np.ndarray, bank: Bank[np.ndarray]) -> None:
+def sense(state: ndarray, bank: Bank[ndarray]) -> None:
     birth, lot, wander, born, oldest, _, drift, birth_drift, first_puff = bank
     last_cell = first_puff.shape[1] - 1
     runs, places = np.empty((len(state), 2), np.uint64), np.empty((len(state), 2), np.float32)
@@ -108,10 +93,8 @@ def sense(state: np.ndarray, bank: Bank[np.ndarray]) -> None:
     for i in range(len(state)):
         history, frame = np.uint64(state[i, m.HISTORY]), np.uint64(state[i, m.FRAME])
         x, y, keep = places[i, 0], places[i, 1], state[i, m.KEEP]
-        now, growth = (
-            f32(STEP_SECONDS) * state[i, m.FRAME],
-            f32(PUFF_GROWTH) * state[i, m.DIFFUSION],
-        )
+        now = f32(STEP_SECONDS) * state[i, m.FRAME]
+        growth = f32(PUFF_GROWTH) * state[i, m.DIFFUSION]
         odour = f32(0.0)
         for puff in range(runs[i, 0], runs[i, 1]):
             radius = f32(PUFF_RADIUS) + growth * (now - birth[puff])
@@ -136,7 +119,7 @@ def sense(state: np.ndarray, bank: Bank[np.ndarray]) -> None:
 
 
 @kernel_part
-def _observe(state: np.ndarray, observation: np.ndarray, log_odour: bool) -> None:
+def _observe(state: ndarray, observation: ndarray, log_odour: bool) -> None:
     for i in range(len(state)):
         odour = state[i, m.ODOUR]
         smelt = f32(odour > 0.0)

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ...task import wrap_angle
+from ...maths import wrap_angle
 from .bank import STEP_SECONDS
 
 _SURGE_SECONDS = 0.2  # how long a surge outlasts the odour

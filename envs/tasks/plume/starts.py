@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...task import normal
+from ...maths import normal
 from . import model as m
 from .bank import (
     CONSTANT,

@@ -3,28 +3,27 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, ClassVar, Literal, Self
+from typing import Annotated, Literal, Self
 
 import numpy as np
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from ...drawing import draw_paths, mark_goal
-from ...task import Controller, Flight, Start, Step, Task
-from . import kernel as plume_kernel
+from ...episodes import kernel_serves
+from ...task import Axes, Controller, Flight, Start, Step, Task
+from . import kernel
 from . import model as m
 from .bank import CONSTANT, PUFF_RADIUS, STEP_SECONDS, Bank, live_puffs, plume_bank, plume_bank_on
 from .reference import SurgeAndCast
 from .starts import GRID_EPISODES, grid_episodes, place_along, place_by_quantile, random_episodes
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
 Wind = Literal["constant", "switch_once", "switch_many", "sparse", "sparser", "mixed"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plume(Task):
+class Plume(Task, plain_crc=kernel.PLAIN_CRC):
     """Find the source of an odour. Actions are speed and turn.
 
     The fly senses the wind (forward, left) and the odour. Six traces of the past follow, so that
@@ -35,33 +34,20 @@ class Plume(Task):
 
     wind: Wind = "constant"
     odour_scale: Literal["log", "linear"] = "log"
-    max_speed: float = 2.0  # m/s through the air
-    max_turn_rate: float = 3.125 * math.pi  # rad/s
-    min_puff_fraction: float = 0.8  # a training episode keeps between this and all of the puffs
+    max_speed: Annotated[float, Field(ge=0.01, le=10)] = 2.0  # m/s through the air
+    max_turn_rate: Annotated[float, Field(ge=0.01, le=math.pi / STEP_SECONDS)] = (
+        3.125 * math.pi
+    )  # rad/s
+    min_puff_fraction: Annotated[float, Field(ge=0, le=1)] = 0.8  # the least kept in training
     start: Literal["along", "quantile", "grid"] = "along"
-    min_quantile: float = 0.4  # for quantile starts
-    quantile_spread: float = 0.5  # for quantile starts
-    plume_seed: int = 0
+    min_quantile: Annotated[float, Field(ge=0.1, le=0.8)] = 0.4  # for quantile starts
+    quantile_spread: Annotated[float, Field(ge=0)] = 0.5  # for quantile starts
+    plume_seed: Annotated[int, Field(ge=0)] = 0
 
-    action_size: ClassVar[int] = 2
-    evaluation_episodes: ClassVar[int] = GRID_EPISODES
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.require("max_speed", 0.01, 10.0)
-        self.require("max_turn_rate", 0.01, math.pi / STEP_SECONDS)
-        self.require("min_puff_fraction", 0.0, 1.0)
-        self.require("min_quantile", 0.1, 0.8)
-        self.require("quantile_spread", 0.0)
-        self.require("plume_seed", 0)
-
-    @property
-    def observation_shape(self) -> tuple[int, ...]:
-        return (9,)
-
-    @property
-    def step_seconds(self) -> float:
-        return STEP_SECONDS
+    action_size = 2
+    evaluation_episodes = GRID_EPISODES
+    observation_shape = (9,)
+    step_seconds = STEP_SECONDS
 
     def starts(self, uniform: Callable[..., Tensor], count: int) -> Start:
         device = uniform(0).device
@@ -74,10 +60,11 @@ class Plume(Task):
                 place_along(state, bank, uniform)
             else:
                 place_by_quantile(state, bank, uniform, self.min_quantile, self.quantile_spread)
-        if state.is_cpu:
-            plume_kernel.sense(state.numpy(), self._bank())
+        if kernel_serves.get():
+            kernel.sense(state.numpy(), self._bank())
         else:
-            m.sense(state, bank)
+            for rows in state.split(256) if state.is_cpu else [state]:  # to stay in the cache
+                m.sense(rows, bank)
         return Start(state, self._observe(state))
 
     def step(self, state: Tensor, action: Tensor, noise: Tensor) -> Step:
@@ -92,7 +79,7 @@ class Plume(Task):
 
     def step_compiled(self, state: Tensor, action: Tensor, noise: Tensor) -> Step:
         settings = float(self.max_speed), float(self.max_turn_rate), self.odour_scale == "log"
-        return self.run_kernel(plume_kernel.step, state, action, noise, self._bank(), *settings)
+        return self.run_kernel(kernel.step, state, action, noise, self._bank(), *settings)
 
     def for_evaluation(self) -> Self:
         return replace(self, start="grid")
@@ -100,7 +87,7 @@ class Plume(Task):
     def reference_controller(self) -> Controller:
         return SurgeAndCast(self.max_speed, self.max_turn_rate)
 
-    def draw(self, axes: "Axes", flights: list[Flight]) -> None:
+    def draw(self, axes: Axes, flights: list[Flight]) -> None:
         from matplotlib.collections import EllipseCollection
 
         # Every flight has a plume of its own moment. The first one's, as it ended, stands for all.
@@ -141,6 +128,5 @@ class Plume(Task):
 class PlumeMemory(Plume):
     """The plume with only the three published senses, which needs an actor with memory."""
 
-    @property
-    def observation_shape(self) -> tuple[int, ...]:
-        return (3,)
+    observation_shape = (3,)
+    step_compiled = Plume.step_compiled  # the kernel knows this shape too

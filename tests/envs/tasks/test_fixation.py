@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from sparsefly.envs import make_env
 from sparsefly.envs.flights import record_flights
-from sparsefly.envs.tasks.fixation import task as fixation
+from sparsefly.envs.tasks.fixation import model as fixation
 
 
 @given(st.floats(-180, 180), st.floats(15, 30))

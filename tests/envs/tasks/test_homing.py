@@ -6,7 +6,7 @@ import torch
 
 from sparsefly.envs import make_env
 from sparsefly.envs.flights import record_flights
-from sparsefly.envs.tasks.homing import task as homing
+from sparsefly.envs.tasks.homing import model as homing
 from sparsefly.envs.tasks.homing.reference import StoneCircuit
 
 

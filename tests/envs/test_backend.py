@@ -1,0 +1,413 @@
+"""The plain step defines an env, and a kernel serves only while it is proved to do the same."""
+
+import copy
+import inspect
+import random
+import shutil
+import subprocess
+import sys
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from importlib import import_module
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
+
+import sparsefly.envs
+from sparsefly.envs import FlyEnv, Start, Step, Task, backend, make_env
+from sparsefly.envs.gym import cartpole
+from sparsefly.envs.proof import source_crc
+from sparsefly.envs.task import compiled, crc_of
+from sparsefly.envs.tasks import Fixation, Homing, Hover, Plume, PlumeMemory
+from sparsefly.envs.tasks.hover import model as hover_model
+from sparsefly.envs.tasks.plume import kernel as plume_kernel
+from sparsefly.envs.tasks.plume import model as plume_model
+
+
+@dataclass
+class Listener:
+    is_eager: bool = False
+    heard: list = field(default_factory=list)
+
+    def report(self, stage, reason):
+        assert stage == "task"
+        self.heard.append(reason)
+
+
+@contextmanager
+def listening(is_eager=False):
+    token = backend.active.set(listener := Listener(is_eager))
+    try:
+        yield listener.heard
+    finally:
+        backend.active.reset(token)
+
+
+def run(env, steps=1):
+    """What the env returns under fixed random actions, as `[steps, envs, ...]`."""
+    random, rows, spec = torch.Generator().manual_seed(1), [], env.action_spec
+    for _ in range(steps):
+        draw = 2 * torch.rand(spec.shape, generator=random, device="cpu") - 1
+        action = (draw if spec.dtype.is_floating_point else (draw > 0).long()).to(env.device)
+        rows.append(entries := env.raw_step(action))
+        env.raw_reset(entries["terminated"] | entries["truncated"])
+    return {key: torch.stack([row[key] for row in rows]) for key in rows[0]}
+
+
+def reason(subject):
+    with listening() as heard:
+        run(FlyEnv(subject, num_envs=2, seed=0) if isinstance(subject, Task) else subject)
+    (only,) = heard
+    return only
+
+
+def assert_next_steps_are_plain(env, because, steps=3):
+    twin = copy.deepcopy(env)
+    with listening() as heard:
+        found = run(env, steps)
+    with listening(is_eager=True):
+        torch.testing.assert_close(found, run(twin, steps), rtol=0, atol=0)
+    assert heard == [because] * steps
+    return found
+
+
+@pytest.mark.parametrize("kind", [Plume, Homing, Hover, Fixation])
+def test_each_kernel_was_proved_against_todays_source(kind):
+    kernel = import_module("..kernel", kind.__module__)
+    assert crc_of(kind) == kernel.PLAIN_CRC, (
+        f"Make {kernel.__file__} do what step now does, then set PLAIN_CRC = 0x{crc_of(kind):08X}"
+    )
+
+
+def test_the_checksum_sees_code_and_strings_but_not_comments_or_line_endings(tmp_path):
+    def crc(text, encoding="utf-8"):
+        (tmp_path / "a.py").write_bytes(text.encode(encoding))
+        return source_crc(tmp_path / "a.py")
+
+    code = 'def f():\n    """It\'s # one."""\n    return "#a", 1\n'
+    noted = '# "π\r\ndef f():  # it\'s\r\n\r\n    """It\'s # one."""\r\n    return "#a", 1  # "'
+    assert crc(code) == crc(noted, "utf-8-sig")
+    edits = code.replace("#a", "#b"), code.replace("1", "2"), code.replace("    r", "r")
+    assert len({crc(text) for text in (code, *edits)}) == 4
+
+
+def test_an_edit_to_a_rare_branch_of_the_source_takes_effect(tmp_path, monkeypatch):
+    folder = Path(sparsefly.envs.__file__).parent / "tasks"
+    shutil.copytree(folder / "homing", tmp_path / "edited", ignore=shutil.ignore_patterns("__*__"))
+    monkeypatch.setattr(sparsefly.envs.tasks, "__path__", [str(tmp_path)])
+    path = tmp_path / "edited/task.py"
+    rare = "reward + (state[:, m.STEPS] == 7777), home,"
+    path.write_text(path.read_text("utf-8").replace("reward, home,", rare), "utf-8")
+    kind = import_module("sparsefly.envs.tasks.edited.task").Homing
+    env = FlyEnv(kind(outbound_steps=9000), seed=0)
+    env.state[:, inspect.getmodule(kind).m.STEPS] = 7776
+    because = "the source of Homing was edited after its kernel was proved"
+    assert assert_next_steps_are_plain(env, because)["reward"].flatten().tolist() == [0, 1, 0]
+
+
+def varied(kind, seed):
+    """Settings from all over their ranges, and at their ends."""
+    pick = random.Random(seed).choice
+    choices = {
+        "wind": ["constant", "switch_once", "switch_many", "sparse", "sparser", "mixed"],
+        "odour_scale": ["log", "linear"],
+        "start": ["along", "quantile", "grid"],
+        "max_speed": [0.01, 0.5, 2, 3.3, 10],
+        "max_turn_rate": [0.01, 3, 10, 78],
+        "min_puff_fraction": [0, 0.5, 1],
+        "quantile_spread": [0, 0.5, 3],
+        "outbound_steps": [1, 7, 50, 200, 1500],
+        "min_outbound_fraction": [0, 0.2, 1],
+        "inbound_steps": [1, 20, 150, 1500],
+        "max_turn": [0.001, 0.5, 3.14],
+        "home_radius": [0, 0.5, 3, 100],
+        "sensor_noise": [0, 0.1, 5],
+        "delay": [0, 1, 3, 20],
+        "pulses": [0, 1, 2, 9],
+        "pulse_strength": [0, 7000, 30000],
+        "pulse_seconds": [0, 0.007, 0.1],
+        "start_spin": [0, 10, 100],
+        "max_control_degrees": [0.01, 15, 90],
+        "episode_steps": [1, 5, 15, 109, 150, 5000],
+        "max_yaw_degrees": [0.01, 500, 5000],
+        "min_bar_degrees": [0, 15],
+        "max_bar_degrees": [15, 30, 180],
+        "drift_degrees": [0, 90, 2000],
+        "drift_seconds": [0.001, 0.5, 100],
+    }
+    return kind(**{name: pick(choices[name]) for name in vars(kind()) if name in choices})
+
+
+@pytest.mark.parametrize("kind", [Plume, PlumeMemory, Homing, Hover, Fixation])
+@pytest.mark.parametrize(
+    "seeds", [range(6), pytest.param(range(6, 150), marks=pytest.mark.slow)], ids=["few", "many"]
+)
+def test_true_kernels_raise_no_false_alarm(kind, seeds):
+    tasks = [kind(), kind().for_evaluation(), *(varied(kind, seed) for seed in seeds)]
+    assert [(task, why) for task in tasks if (why := reason(task))] == []
+
+
+def test_a_subclass_that_changes_only_settings_starts_or_drawing_keeps_the_kernel():
+    @dataclass(frozen=True, kw_only=True)
+    class Slow(Plume):
+        max_speed: float = 1.0
+        colour: str = "red"
+
+        def starts(self, uniform, count):
+            return super().starts(uniform, count)
+
+        def draw(self, axes, flights):
+            axes.set_facecolor(self.colour)
+
+    assert reason(Slow()) is None
+
+
+class Bonus:
+    def step(self, state, action, noise):
+        step = super().step(state, action, noise)
+        return step._replace(reward=step.reward + 1000 * step.success)
+
+
+class Windy(Bonus, Plume):
+    pass
+
+
+class Blind(PlumeMemory):
+    def _observe(self, state):
+        return 0 * super()._observe(state)
+
+
+class Narrow(Plume):
+    observation_shape = (5,)
+
+
+class Free(Homing):
+    def forced(self, state):
+        return super().forced(state) & (state[:, 0] < 1e9)
+
+
+@pytest.mark.parametrize(
+    ("kind", "because"),
+    [
+        (Windy, "Bonus overrides step"),
+        (Blind, "Blind overrides _observe"),
+        (Narrow, "Narrow overrides observation_shape"),
+        (Free, "Free overrides forced"),
+    ],
+)
+def test_an_override_of_anything_that_step_uses_takes_effect(kind, because):
+    assert_next_steps_are_plain(FlyEnv(kind(), num_envs=4, seed=0), because)
+
+
+def test_a_reward_for_a_rare_event_is_paid():
+    env = FlyEnv(Windy(), seed=0)
+    env.state[:, [plume_model.X, plume_model.Y]] = 0.0
+    assert run(env)["reward"].item() > 1100
+
+
+@pytest.mark.parametrize("steps_before", [0, 2])
+@pytest.mark.parametrize(
+    ("kind", "holder", "name", "value"),
+    [
+        (Plume, plume_model, "HOME_REWARD", 5.0),
+        (PlumeMemory, plume_model, "update_traces", lambda state: None),
+        (PlumeMemory, Plume, "_observe", lambda self, state: state[:, :3]),
+        (Hover, Hover, "_max_control", 0.1),
+        (Hover, hover_model, "ACCELERATION", hover_model.ACCELERATION.copy()),
+    ],
+)
+def test_a_patch_takes_effect_until_it_is_undone(kind, holder, name, value, steps_before):
+    env = FlyEnv(kind(), num_envs=4, seed=0)
+    assert [reason(env) for _ in range(steps_before)] == [None] * steps_before
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr(holder, name, value)
+        assert_next_steps_are_plain(env, f"{name} was replaced after {kind.__name__} was defined")
+    assert reason(env) is None
+
+
+def test_a_method_added_to_a_subclass_or_an_instance_in_mid_run_takes_effect():
+    class Mine(Homing):
+        pass
+
+    def paid(*args):
+        return Homing().step(*args[-3:])._replace(reward=torch.ones(1))
+
+    first, second = FlyEnv(Mine(), seed=0), FlyEnv(Homing(), seed=0)
+    assert reason(first) is reason(second) is None
+    Mine.step = paid
+    object.__setattr__(second.task, "step", paid)
+    for env, because in (first, "Mine overrides step"), (second, "step was replaced on the task"):
+        assert assert_next_steps_are_plain(env, because)["reward"].eq(1).all()
+
+
+@pytest.mark.parametrize(
+    ("spoil", "because"),
+    [
+        (lambda seen, reward, flags: reward.__iadd__(0.3), "reward, by 0.3"),
+        (lambda seen, reward, flags: reward.__isub__(2 * flags[0]), "reward, by 2"),
+        (lambda seen, reward, flags: seen[:, 8].fill(np.nan), "observation, by nan"),
+        (lambda seen, reward, flags: flags[0].fill(False), "terminated, by 1"),
+    ],
+)
+def test_a_kernel_made_wrong_on_purpose_is_caught(spoil, because, monkeypatch, caplog):
+    env, true_kernel = make_env("plume", num_envs=4, seed=0), plume_kernel.step
+    assert reason(env) is None
+
+    def wrong(*args):
+        true_kernel(*args)
+        spoil(*args[3:6])
+
+    monkeypatch.setattr(plume_kernel, "step", wrong)
+    assert_next_steps_are_plain(env, f"its kernel differs from step in {because}", steps=70)
+    assert not caplog.records
+
+
+@compiled
+def _twice(value):
+    return 2 * value
+
+
+@compiled
+def _walk(state, action, noise, observation, reward, flags, limit):
+    for i in range(len(state)):
+        state[i, 0] += _twice(action[i, 0])
+        state[i, 1] += 1
+        observation[i, 0], reward[i] = state[i, 0], -abs(state[i, 0])
+        flags[0, i], flags[1, i], flags[2, i] = False, state[i, 1] >= limit, False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Walk(Task):
+    limits: list = field(default_factory=lambda: [40, 40])  # of step, and of the kernel
+    action_size, observation_shape, step_seconds = 1, (1,), 0.1
+    reference_controller = draw = None
+
+    def starts(self, uniform, count):
+        return Start(torch.cat([x := uniform(count, 1), 0 * x], 1), x)
+
+    def step(self, state, action, noise):
+        x, steps = state[:, 0] + 2 * action[:, 0], state[:, 1] + 1
+        never, over = torch.zeros_like(x, dtype=torch.bool), steps >= self.limits[0]
+        return Step(torch.stack([x, steps], 1), x[:, None], -x.abs(), never, over, never)
+
+
+class FastWalk(Walk):
+    def step_compiled(self, state, action, noise):
+        return self.run_kernel(_walk, state, action, noise, self.limits[1])
+
+
+def test_a_users_kernel_serves_only_where_it_is_right():
+    assert reason(FastWalk()) is None
+    assert reason(FastWalk(limits=[40, 41])) == "its kernel differs from step in truncated, by 1"
+    assert reason(FastWalk(limits=[40])) == "the trial of its kernel raised IndexError"
+
+
+def test_with_nobody_listening_a_failed_trial_warns_once(caplog):
+    class Late(FastWalk):
+        pass
+
+    for _ in range(2):
+        assert run(FlyEnv(Late(limits=[3, 4])), 4)["truncated"].flatten().tolist() == [0, 0, 1, 0]
+    run(FlyEnv(Windy()))
+    message = "Late takes plain steps, because its kernel differs from step in truncated, by 1"
+    assert caplog.record_tuples == [("sparsefly", 30, message)]
+
+
+def test_a_kernel_that_raises_in_mid_run_steps_aside_but_a_bad_call_does_not_count():
+    env = FlyEnv(FastWalk(), seed=0)
+    assert reason(env) is None
+    with pytest.raises((RuntimeError, TypeError), match=r"meta|Meta"):
+        env._episodes._serve(env.state, torch.zeros(1, 1, device="meta"), None)
+    assert reason(env) is None
+    env.task.limits.pop()
+    assert_next_steps_are_plain(env, "its kernel raised IndexError")
+
+
+def test_a_trial_runs_once_for_each_task_and_leaves_no_trace():
+    sizes = []
+
+    class Counted(Homing):
+        def step_compiled(self, state, action, noise):
+            sizes.append(len(state))
+            torch.rand(len(state) // 8)
+            return super().step_compiled(state, action, noise)
+
+    before = torch.get_rng_state()
+    tried = run(FlyEnv(Counted(), seed=0), 70)
+    assert max(sizes) > 1
+    sizes.clear()
+    torch.testing.assert_close(run(FlyEnv(Counted(), seed=0), 70), tried, rtol=0, atol=0)
+    assert sizes == [1] * 70
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_envs_without_a_fast_path_report_nothing():
+    for env in FlyEnv(Walk()), make_env("hover", device="meta"), make_env("Pendulum-v1"):
+        env.raw_reset()
+        with listening() as heard:
+            run(env)
+        assert heard == []
+
+
+@pytest.mark.parametrize("name", ["CartPole-v1", "HalfCheetah-v5", "Hopper-v5", "Walker2d-v5"])
+def test_a_rewritten_gymnasium_env_gives_way_in_mid_episode_with_no_change(name):
+    if name != "CartPole-v1":
+        pytest.importorskip("mujoco")
+    fast, mixed = (make_env(name, num_envs=3, seed=0, max_episode_steps=24) for _ in range(2))
+    fast.raw_reset(), mixed.raw_reset()
+    for is_eager in (False, True, True, False):
+        with listening(is_eager) as heard:
+            found = run(mixed, 17)
+        assert set(heard) == {"the backend is eager" if is_eager else None}
+        torch.testing.assert_close(found, run(fast, 17))
+
+
+@pytest.mark.parametrize("name", ["CartPole-v1", "Hopper-v5"])
+def test_a_patch_to_gymnasiums_own_step_takes_effect(name, monkeypatch):
+    kind = CartPoleVectorEnv
+    if name == "Hopper-v5":
+        pytest.importorskip("mujoco")
+        kind = import_module("gymnasium.envs.mujoco.hopper_v5").HopperEnv
+    env, true_step = make_env(name, num_envs=2, seed=0), kind.step
+    env.raw_reset()
+    assert reason(env) is None
+
+    def costly_fall(self, action):
+        seen, reward, fallen, *rest = true_step(self, action)
+        return seen, reward - 50 * np.float32(fallen), fallen, *rest
+
+    monkeypatch.setattr(kind, "step", costly_fall)
+    assert reason(env) == "its kernel differs from step in reward, by 50"
+    found = run(env, 60)
+    assert torch.equal(found["reward"] < -40, found["terminated"])
+    assert found["terminated"].any()
+
+
+def test_a_wrong_cartpole_kernel_is_caught(monkeypatch):
+    true_kernel = cartpole._step
+    monkeypatch.setattr(backend, "_trials", {})
+    monkeypatch.setattr(cartpole, "_step", lambda *args: true_kernel(*args[:-1], args[-1] + 1))
+    env = make_env("CartPole-v1", seed=0)
+    env.raw_reset()
+    assert_next_steps_are_plain(env, "its kernel differs from step in truncated, by 1")
+
+
+def test_eager_never_imports_numba():
+    program = """
+import sys, types
+from sparsefly.envs import FlyEnv, backend, make_env, record_flights
+envs = [make_env(name, num_envs=2) for name in ("plume", "homing", "hover", "fixation")]
+envs.append(make_env("CartPole-v1", num_envs=2))
+heard = set()
+backend.active.set(types.SimpleNamespace(is_eager=True, report=lambda *news: heard.add(news)))
+for env in envs:
+    env.rollout(70, break_when_any_done=False)
+    if isinstance(env, FlyEnv):
+        record_flights(env.for_evaluation(2))
+print(heard, "numba" in sys.modules)
+"""
+    printed = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert printed.splitlines()[-1] == "{('task', 'the backend is eager')} False"
