@@ -1,6 +1,7 @@
 """Refuses settings and inputs that are out of range, by name.
 
-A range is written once, as an annotation. Others compose with pydantic's `Field`:
+A range is written once, as an annotation. Others compose with pydantic's `Field`, whose
+`description` replaces the words that a refusal would use:
 
     @checked
     def smooth(span: Annotated[int, Field(ge=2)], leak: Annotated[Share, Field(gt=0)]): ...
@@ -8,7 +9,7 @@ A range is written once, as an annotation. Others compose with pydantic's `Field
 
 import inspect
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, wraps
 from numbers import Integral, Real
 from types import NoneType, UnionType
@@ -26,6 +27,7 @@ NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 _Target = TypeVar("_Target", bound=Callable[..., Any])
 _STRICT = ConfigDict(strict=True, arbitrary_types_allowed=True)
+_NOUNS = {NoneType: "None", str: "text", Iterable: "a list", Sequence: "a list"}
 _BOUNDS = {"gt": "above", "ge": "of at least", "lt": "below", "le": "at most"}
 
 
@@ -86,6 +88,8 @@ def _plain(value: Any) -> Any:
 def _wanted(hint: Any) -> str:
     """An annotation in words. pydantic's own message names only the bound that was crossed."""
     field = FieldInfo.from_annotation(hint)
+    if field.description:
+        return field.description
     kind, parts = get_origin(field.annotation) or field.annotation, get_args(field.annotation)
     if kind is Literal:
         return "one of " + ", ".join(map(str, parts))
@@ -101,7 +105,7 @@ def _wanted(hint: Any) -> str:
         if len(bounds) > 1 and bounds[1].startswith(" of"):  # `Share` narrowed by `gt`
             del bounds[1]
         return ("a whole number" if kind is int else "a number") + " and".join(bounds)
-    name = "None" if kind is NoneType else f"a {getattr(kind, '__name__', kind)}"
+    name = _NOUNS.get(kind) or f"a {getattr(kind, '__name__', kind)}"
     items = [_wanted(part) for part in parts if _has_rule(part)]
     return f"{name} with each item {items[-1]}" if items else name
 

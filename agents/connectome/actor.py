@@ -5,16 +5,17 @@ import math
 import warnings
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any, Literal, get_args
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
+from pydantic import Field
 from scipy import sparse
 from scipy.sparse import csgraph
 from torch import nn
 from torchrl.envs import EnvBase
 
-from ..checks import check_count, check_number
+from ..checks import Count, Natural, NonNegative, Share, checked
 from ..masks.apply import apply_masks
 from ..networks.build import action_family, actor_from_layers, observation_shape
 from ..networks.modules import Actor
@@ -23,15 +24,20 @@ from .layers import ACTIVATIONS, Circuit, Roster, Synapses, Weights
 from .reader import File, load_connectome
 from .synthetic import synthetic_mushroom_body
 from .weights import damp_loops, initial_weights
-from .wiring import Connectome, Neurons, as_list
+from .wiring import Connectome, Neurons
 
 Form = Literal["layered", "recurrent"]
 Control = Literal["none", "shuffle", "random"]
+Layers = Annotated[
+    Sequence[Neurons],
+    Field(min_length=2, description="a list of at least two groups, such as [P, K, O]"),
+]
 
 _CONTROLS = {"shuffle": shuffle_edges, "random": random_like}
 _LARGEST_MASK = 2**22  # a larger block is stored as an edge list
 
 
+@checked
 def make_connectome_actor(
     env: EnvBase,
     connectome: Connectome | File | None = None,
@@ -39,17 +45,17 @@ def make_connectome_actor(
     annotations: File | Sequence[File] | None = None,
     types: Neurons | None = None,
     regions: str | Sequence[str] | None = None,
-    min_count: float = 0,
+    min_count: NonNegative = 0,
     form: Form = "layered",
-    layers: Sequence[Neurons] = ("P", "K", "O"),
+    layers: Layers = ("P", "K", "O"),
     inputs: Neurons | None = None,
     outputs: Neurons | None = None,
     weights: Weights = "free",
     inhibitory: Neurons | None = None,
     control: Control = "none",
-    control_seed: int | None = None,
-    steps: int = 3,
-    leak: float = 1.0,
+    control_seed: Natural | None = None,
+    steps: Count = 3,
+    leak: Annotated[Share, Field(gt=0)] = 1.0,
     activation: Literal["tanh", "relu"] = "tanh",
     log_std: float = -0.5,
     normalize: bool = True,
@@ -70,13 +76,8 @@ def make_connectome_actor(
         log_std: The initial log σ of continuous actions.
         normalize: Whether to standardise observations by running statistics.
     """
-    _check_choice("form", form, get_args(Form))
-    _check_choice("weights", weights, get_args(Weights))
-    _check_choice("control", control, get_args(Control))
-    _check_choice("activation", activation, tuple(ACTIVATIONS))
-    _check_layout(form, layers, inputs, outputs, steps, leak)
-    if control_seed is not None:
-        check_count("control_seed", control_seed, 0)
+    if form == "layered" and (inputs, outputs) != (None, None):
+        raise ValueError("inputs and outputs need form='recurrent'. A layered actor takes layers")
     shape, (_, actions) = observation_shape(env), action_family(env)
     wiring, origin = _find_wiring(connectome, annotations, types, regions, min_count)
     signs = _find_signs(wiring, weights, inhibitory)
@@ -120,22 +121,6 @@ def make_connectome_actor(
     return actor_from_layers(env, chain, log_std, normalize)
 
 
-def _check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
-
-
-def _check_layout(
-    form: Form, layers: Any, inputs: Any, outputs: Any, steps: Any, leak: Any
-) -> None:
-    if len(as_list(layers)) < 2:
-        raise ValueError(f"layers must list at least two groups, such as [P, K, O], not {layers!r}")
-    if form == "layered" and (inputs, outputs) != (None, None):
-        raise ValueError("inputs and outputs need form='recurrent'. A layered actor takes layers")
-    check_count("steps", steps)
-    check_number("leak", leak, 0, 1, above=True)
-
-
 def _find_wiring(
     source: Any, annotations: Any, types: Any, regions: Any, min_count: float
 ) -> tuple[Connectome, str]:
@@ -171,7 +156,7 @@ def _find_signs(wiring: Connectome, weights: Weights, inhibitory: Any) -> np.nda
         )
     elif unknown := int((signs == 0).sum()):
         message = f"{unknown} of {len(signs)} neurons have no known transmitter, and will excite"
-        warnings.warn(message, stacklevel=3)
+        warnings.warn(message, stacklevel=4)
     return np.where(signs < 0, -1, 1)
 
 
@@ -216,7 +201,7 @@ def _check_reached(reached: np.ndarray, ids: np.ndarray) -> None:
         warnings.warn(
             f"{len(cut_off)} of {len(ids)} output neurons cannot be reached from the inputs, "
             f"such as {cut_off[0]}",
-            stacklevel=3,
+            stacklevel=4,
         )
 
 

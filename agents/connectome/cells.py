@@ -132,9 +132,9 @@ def _id(value: Any) -> int:
         if abs(int(text)) >= 2**63:
             raise ValueError(f"the id {text[:40]} does not fit in 64 bits")
         return int(text)
-    if re.fullmatch(r"\d+[.,]0*", text) and int(re.split("[.,]", text)[0]) < _EXACT_IN_FLOAT:
-        return int(re.split("[.,]", text)[0])
-    if re.fullmatch(r"\d+[.,]0*|[\d.,]+e\+?\d+", text, re.IGNORECASE):
+    if (whole := re.fullmatch(r"(\d+)[.,]0*", text)) and int(whole[1]) < _EXACT_IN_FLOAT:
+        return int(whole[1])
+    if whole or re.fullmatch(r"[\d.,]+e\+?\d+", text, re.IGNORECASE):
         raise ValueError(f"the id {text[:40]} {_ROUNDED}")
     raise ValueError(f"the id {text[:40]!r} is not a whole number, as the other ids are")
 

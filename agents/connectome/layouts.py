@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from .annotations import FIELDS
+from .annotations import FIELDS, positions
 from .cells import holds_numbers, is_number, read_counts, read_ids, read_labels
 from .tables import Column, Table, column_key
 
@@ -150,9 +150,6 @@ def _with_first_row(table: Table, index: int) -> Column:
 
 def _distinct_ids(column: Column, numbers: bool) -> np.ndarray:
     ids = read_ids(column, numbers=numbers)
-    seen = set()
-    for index, name in enumerate(ids.tolist()):
-        if name in seen:
-            column.refuse(index, f"the label {name} stands twice")
-        seen.add(name)
+    for index in np.flatnonzero(positions(ids, ids) != np.arange(len(ids))):
+        column.refuse(int(index), f"the label {ids[index]} stands twice")
     return ids

@@ -8,22 +8,24 @@ import numpy as np
 import pyarrow as pa
 from scipy import sparse
 
+from ..checks import NonNegative, checked
 from .annotations import align, positions, read_annotations
 from .cells import read_labels
 from .layouts import Edges, is_edge_header, read_edges
 from .tables import pc, read_table
-from .wiring import Connectome, Neurons, as_list, check_min_count, first_known, match_labels
+from .wiring import Connectome, Neurons, as_list, first_known, match_labels
 
 File = str | os.PathLike[str]
 
 
+@checked
 def load_connectome(
     path: File,
     *,
     annotations: File | Iterable[File] | None = None,
     types: Neurons | None = None,
     regions: str | Iterable[str] | None = None,
-    min_count: float = 0,
+    min_count: NonNegative = 0,
 ) -> Connectome:
     """Read an edge list, or a matrix with presynaptic rows, from text, gzip, Parquet or Feather.
 
@@ -34,7 +36,6 @@ def load_connectome(
 
     A file may hold up to 2 GiB (after gunzip), 200 million rows and 25,000 columns.
     """
-    check_min_count(min_count)
     edges = read_edges(read_table(Path(path).expanduser(), is_edge_header))
     numeric_ids = edges.pre.dtype.kind == "i"
     sources = [

@@ -1,6 +1,5 @@
 """Opens a file as a table, however it was saved, and remembers which row each value came from."""
 
-import codecs
 import csv
 import gzip
 import re
@@ -16,6 +15,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute
 import pyarrow.csv
+
+from ..text import decode
 
 pc: Any = pyarrow.compute  # its functions are generated on import, out of a type checker's sight
 
@@ -133,13 +134,7 @@ def _gunzip(path: Path) -> bytes:
 
 
 def _as_utf8(path: Path, data: bytes) -> bytes:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        data = data.decode("utf-16").encode()
-    elif not data.isascii():
-        try:
-            data = data.decode("utf-8-sig").encode()
-        except UnicodeDecodeError:
-            data = data.decode("cp1252", errors="replace").encode()
+    data = data if data.isascii() else decode(data).encode()  # a whole brain is not worth copying
     if b"\0" in data[:4096]:
         raise ValueError(f"{path} holds NUL bytes, so it is not text, gzip, Parquet or Feather")
     return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
@@ -156,7 +151,7 @@ def _read_text(path: Path, data: bytes, is_header: HeaderTest, split_at_spaces: 
         header.pop()
     _check_shape(path, data.count(b"\n"), len(header))
     if separator == " ":
-        data = _single_spaces(data)
+        data = re.sub(b"  +", b" ", data).replace(b"\n ", b"\n").replace(b" \n", b"\n").strip(b" ")
     values, rows = _parse_rows(path, data, separator, start, len(header))
     columns = [Column(path, name, cells, rows) for name, cells in zip(header, values, strict=True)]
     columns = [c for c in columns if c.name or pc.any(pc.not_equal(c.values, "")).as_py()]
@@ -212,37 +207,30 @@ def _is_title(cells: list[str], width: int) -> bool:
     return has_words and not max(min(2, width), width - 2) <= len(filled) <= width
 
 
-def _single_spaces(data: bytes) -> bytes:
-    while b"  " in data:
-        data = data.replace(b"  ", b" ")
-    return data.replace(b"\n ", b"\n").replace(b" \n", b"\n").strip(b" ")
-
-
 def _parse_rows(
     path: Path, data: bytes, separator: str, start: int, width: int
 ) -> tuple[list[Any], np.ndarray]:
     """The cells below row `start`, as text, and their row numbers. Blank rows are left out."""
     skipped, ragged = [], []
 
-    def judge(row: Any) -> str:
+    def on_invalid_row(row: Any) -> str:
         harmless = row.text.startswith("#") or not row.text.strip(_SEPARATORS + '"')
         (skipped if harmless else ragged).append(row)
         return "skip" if harmless else "error"
 
     names = [str(index) for index in range(width)]
-    offset = 0
-    for _ in range(start):
-        offset = data.find(b"\n", offset) + 1 or len(data)
     try:
         table = pyarrow.csv.read_csv(
-            pa.BufferReader(memoryview(data)[offset:] or b"\n"),
+            pa.BufferReader(data if data.endswith(b"\n") else data + b"\n"),
             # One thread, because Arrow numbers rows only then.
-            pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=2**26),
+            pyarrow.csv.ReadOptions(
+                skip_rows=start, column_names=names, use_threads=False, block_size=2**26
+            ),
             pyarrow.csv.ParseOptions(
                 delimiter=separator,
                 newlines_in_values=True,
                 ignore_empty_lines=False,
-                invalid_row_handler=judge,
+                invalid_row_handler=on_invalid_row,
             ),
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
         )
@@ -250,10 +238,11 @@ def _parse_rows(
         if not ragged:
             raise
         raise ValueError(
-            f"{path}, row {start + ragged[0].number}: it has {ragged[0].actual_columns} cells, "
+            f"{path}, row {ragged[0].number}: it has {ragged[0].actual_columns} cells, "
             f"but row {start} has {width}"
         ) from None
-    rows = np.delete(np.arange(table.num_rows + len(skipped)), [r.number - 1 for r in skipped])
+    rows = np.arange(table.num_rows + len(skipped)) + start + 1
+    rows = np.delete(rows, [row.number - start - 1 for row in skipped])
     columns = [pc.utf8_trim(cells, ' \t\xa0"') for cells in table.columns]
     filled = np.zeros(table.num_rows, bool)
     for cells in columns:
@@ -261,4 +250,4 @@ def _parse_rows(
             filled |= pc.not_equal(cells, "").to_numpy()
     if not filled.all():
         columns, rows = [cells.filter(filled) for cells in columns], rows[filled]
-    return columns, rows + start + 1
+    return columns, rows

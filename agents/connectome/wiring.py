@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from ..checks import NonNegative, checked
 from .controls import random_like, shuffle_edges
 
 Neurons = int | str | Iterable[int | str]
@@ -80,9 +81,9 @@ class Connectome:
         """
         return find_neurons(self.ids, self.annotations, neurons)
 
-    def select(self, neurons: Neurons | None = None, *, min_count: float = 0) -> "Connectome":
+    @checked
+    def select(self, neurons: Neurons | None = None, *, min_count: NonNegative = 0) -> "Connectome":
         """The chosen neurons, and the connections among them with at least `min_count` synapses."""
-        check_min_count(min_count)
         kept = np.arange(len(self)) if neurons is None else self.find(neurons)
         counts = self.counts[kept][:, kept]
         counts.data[counts.data < min_count] = 0
@@ -96,11 +97,6 @@ class Connectome:
     def randomised(self, *, seed: int = 0) -> "Connectome":
         """A control with the same counts at random places."""
         return replace(self, counts=random_like(self.counts, np.random.default_rng(seed)))
-
-
-def check_min_count(min_count: Any) -> None:
-    if not isinstance(min_count, int | float | np.number) or not min_count >= 0:
-        raise ValueError(f"min_count must be a number that is not negative, not {min_count!r}")
 
 
 def first_known(columns: Iterable[np.ndarray | None], size: int) -> np.ndarray:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ..checks import check_count
+from ..checks import Count, checked
 from ..masks.layers import masked_weights
 from .common import copy_data
 
@@ -38,13 +38,13 @@ class LateFeedback:
     always replayed; name any `torch.Generator` that the model draws from in `generators`.
     """
 
+    @checked
     def __init__(
-        self, model: nn.Module, *, max_open: int = 64, generators: Iterable[torch.Generator] = ()
+        self, model: nn.Module, *, max_open: Count = 64, generators: Iterable[torch.Generator] = ()
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"LateFeedback needs an nn.Module, not a {type(model).__name__}")
         self._model = model
-        check_count("max_open", max_open)
         self._max_open = int(max_open)
         self._generators = list(generators)
         if not all(isinstance(generator, torch.Generator) for generator in self._generators):

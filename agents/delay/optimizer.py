@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..checks import check_count
+from ..checks import Natural, NonNegative, checked
 from ..optimizers import HoldsPending, Transform
 from .common import check_saved, parameters_of
 
@@ -55,13 +54,13 @@ class DelayedOptimizer(Optimizer):
     register_load_state_dict_pre_hook = _shared("register_load_state_dict_pre_hook")
     register_load_state_dict_post_hook = _shared("register_load_state_dict_post_hook")
 
-    def __init__(self, optimizer: Optimizer, delay: int, *, compensation: float = 0.0) -> None:
+    @checked
+    def __init__(
+        self, optimizer: Optimizer, delay: Natural, *, compensation: NonNegative = 0.0
+    ) -> None:
         _check_delayable(optimizer)
-        if not 0 <= compensation < math.inf:
-            raise ValueError(f"compensation must be finite, 0 or more, not {compensation!r}")
         # Not Optimizer.__init__, which would build groups, state and hooks of its own.
         self.optimizer = optimizer
-        check_count("delay", delay, 0)
         self._delay = int(delay)
         self._compensation = float(compensation)
         self._queue: deque[Queued] = deque()

@@ -1,19 +1,22 @@
 """Steps several optimisers at every transition of a batch of episodes."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import torch
+from pydantic import Field
 from torch import Tensor
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 from torch.optim import Optimizer
 
+from ..checks import checked
 from .common import check_saved, copy_data, parameters_of
 
 FORMAT = 1
 
 Record = dict[str, Tensor]
 Loss = Callable[[Record, Record], Tensor]
+Limit = Annotated[float, Field(gt=0)] | None  # infinity clips nothing
 
 
 class StepStats(NamedTuple):
@@ -33,12 +36,13 @@ class StepLearner:
     Nothing here waits for the device.
     """
 
+    @checked
     def __init__(
         self,
         loss: Loss | Sequence[Loss],
         optimizers: Sequence[Optimizer],
         *,
-        max_grad_norm: float | Sequence[float | None] | None = None,
+        max_grad_norm: Limit | Sequence[Limit] = None,
     ) -> None:
         self._optimizers = list(optimizers)
         if not self._optimizers or not all(isinstance(o, Optimizer) for o in self._optimizers):
@@ -52,8 +56,6 @@ class StepLearner:
         if not all(callable(function) for function, _ in self._objectives):
             raise TypeError("loss must be a function of the previous and the current record")
         self._limits = _one_each(max_grad_norm, count, "max_grad_norm")
-        if not all(limit is None or limit > 0 for limit in self._limits):
-            raise ValueError(f"max_grad_norm must be above 0, or None, not {max_grad_norm!r}")
         self._previous: Record | None = None
         self._ended: Tensor | None = None  # None: every row goes on, so no masking is needed
 

@@ -2,21 +2,23 @@
 
 import math
 from collections.abc import Sequence
-from typing import Literal
+from typing import Annotated, Literal
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 
+from ..checks import Share, checked
 from .apply import maskable_weights
 from .layers import masked_weights
 
 Allocation = Literal["erk", "uniform"]
 Shapes = Sequence[Sequence[int]]
+Sparsity = Annotated[Share, Field(lt=1, description="a number in [0, 1), such as 0.9")]
 
 
-def check_sparsity(sparsity: float) -> None:
-    if isinstance(sparsity, bool) or not isinstance(sparsity, int | float) or not 0 <= sparsity < 1:
-        raise ValueError(f"sparsity must be a number in [0, 1), such as 0.9, not {sparsity!r}")
+@checked
+def check_sparsity(sparsity: Sparsity) -> None: ...
 
 
 def erk_densities(shapes: Shapes, sparsity: float) -> list[float]:
@@ -34,12 +36,10 @@ def erk_densities(shapes: Shapes, sparsity: float) -> list[float]:
     return densities
 
 
-def active_counts(shapes: Shapes, sparsity: float, allocation: Allocation) -> list[int]:
+@checked
+def active_counts(shapes: Shapes, sparsity: Sparsity, allocation: Allocation) -> list[int]:
     """The active weights of each layer. They add up to exactly round((1 − sparsity) × total)."""
-    check_sparsity(sparsity)
-    if allocation not in ("erk", "uniform"):
-        raise ValueError(f"allocation must be erk or uniform, not {allocation!r}")
-    sizes = [math.prod(shape) for shape in shapes]
+    sizes, sparsity = [math.prod(shape) for shape in shapes], float(sparsity)
     even = [1 - sparsity] * len(sizes)
     densities = erk_densities(shapes, sparsity) if allocation == "erk" else even
     exact = [density * size for density, size in zip(densities, sizes, strict=True)]

@@ -1,6 +1,5 @@
 """Reads masks from the files that people save them in. No file can make it run code."""
 
-import codecs
 import csv
 import os
 import pickle
@@ -15,6 +14,8 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 import torch
+
+from ..text import decode
 
 Masks = np.ndarray | dict[str, np.ndarray]
 _Line = tuple[int, list[str]]  # its number in the file, and its cells
@@ -101,7 +102,7 @@ def _as_array(value: Any, name: str) -> np.ndarray:
 
 
 def _read_table(path: Path) -> np.ndarray:
-    lines = _without_labels(_split(_decode(path.read_bytes())))
+    lines = _without_labels(_split(decode(path.read_bytes()).rstrip("\x1a")))  # DOS's end of file
     table = []
     for number, cells in lines:
         if len(cells) != len(lines[0][1]):
@@ -113,13 +114,6 @@ def _read_table(path: Path) -> np.ndarray:
         if None in row:
             raise ValueError(f"line {number} holds {cells[row.index(None)]!r}. Use only 0 and 1")
     return np.array(table)
-
-
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16")
-    # Only labels can be outside ASCII, and they are dropped.
-    return data.decode("utf-8-sig", errors="replace").rstrip("\x1a")
 
 
 def _split(text: str) -> list[_Line]:

@@ -59,7 +59,7 @@ class Learner:
         ("leak", [0, 2], "a number above 0 and at most 1"),
         ("offset", ["1", True], "a number"),
         ("scope", ["ERK", None, ["erk"]], "one of erk, uniform"),
-        ("hidden", [[8, 0], 8, "8"], "a Sequence with each item a whole number of at least 1"),
+        ("hidden", [[8, 0], 8, "8"], "a list with each item a whole number of at least 1"),
     ],
 )
 def test_a_refusal_names_the_argument_the_range_and_the_value(name, values, wanted):
