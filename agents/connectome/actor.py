@@ -101,8 +101,8 @@ def make_connectome_actor(
             body += [_feed_forward(matrix, weights), ACTIVATIONS[activation]()]
     else:
         groups = [np.arange(len(wiring))]
-        first = _find_some(wiring, layers[0] if inputs is None else inputs)
-        last = _find_some(wiring, layers[-1] if outputs is None else outputs)
+        first = _find_group(wiring, layers[0] if inputs is None else inputs)
+        last = _find_group(wiring, layers[-1] if outputs is None else outputs)
         matrix = damp_loops(block(groups[0], groups[0]))
         _check_reached(_reached_from(matrix, first)[last], wiring.ids[last])
         body = [Circuit(_synapses(matrix, weights), first, last, activation, steps, float(leak))]
@@ -160,7 +160,7 @@ def _find_signs(wiring: Connectome, weights: Weights, inhibitory: Any) -> np.nda
     return np.where(signs < 0, -1, 1)
 
 
-def _find_some(wiring: Connectome, neurons: Neurons) -> np.ndarray:
+def _find_group(wiring: Connectome, neurons: Neurons) -> np.ndarray:
     try:
         found = wiring.find(neurons)
     except ValueError as error:
@@ -171,7 +171,7 @@ def _find_some(wiring: Connectome, neurons: Neurons) -> np.ndarray:
 
 
 def _find_layers(wiring: Connectome, layers: Sequence[Neurons]) -> list[np.ndarray]:
-    groups = [_find_some(wiring, layer) for layer in layers]
+    groups = [_find_group(wiring, layer) for layer in layers]
     if len(twice := np.flatnonzero(np.bincount(np.concatenate(groups)) > 1)):
         raise ValueError(
             f"neuron {wiring.ids[twice[0]]} is in two layers. For loops use form='recurrent'"

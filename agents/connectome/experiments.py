@@ -1,6 +1,7 @@
 """Lesions of a connectome actor, and recordings of its neurons."""
 
 import copy
+from contextlib import ExitStack
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -46,7 +47,7 @@ def random_lesion(
 
 
 def lesioned_ids(policy: nn.Module) -> np.ndarray:
-    return _parts(policy)[1].ids[~_alive(policy)]
+    return _network_and_roster(policy)[1].ids[~_alive(policy)]
 
 
 @torch.no_grad()
@@ -58,7 +59,7 @@ def record_activity(
     The rollout's last axis is time. Memory starts from the rollout's first stored state, or from
     zero, and is cleared where an episode starts.
     """
-    network, roster = _parts(policy)
+    network, roster = _network_and_roster(policy)
     device = next(network.parameters()).device
     chosen = _find(policy, neurons)
     observations = rollout["observation"]
@@ -72,18 +73,15 @@ def record_activity(
         state = {HIDDEN_KEY: flat[HIDDEN_KEY][:, 0].to(state[HIDDEN_KEY])}
     keep = ~_episode_starts(flat).to(device)
 
-    seen: list[Tensor] = []
-    watched = [] if state else [network.layers[index] for index in _activations(network)]
-    hooks = [layer.register_forward_hook(lambda *call: seen.append(call[2])) for layer in watched]
+    outputs: list[Tensor] = []
     rates, columns = [], torch.as_tensor(chosen, device=device)
-    try:
+    with ExitStack() as hooks:
+        for layer in [] if state else [network.layers[i] for i in _activations(network)]:
+            hooks.enter_context(layer.register_forward_hook(lambda *call: outputs.append(call[2])))
         for t, observation in enumerate(flat["observation"].to(device).unbind(1)):
             _, state = network(observation[None], state, keep[None, :, t])
-            rates.append(torch.cat(seen or [state[HIDDEN_KEY]], -1)[:, columns])
-            seen.clear()
-    finally:
-        for hook in hooks:
-            hook.remove()
+            rates.append(torch.cat(outputs or [state[HIDDEN_KEY]], -1)[:, columns])
+            outputs.clear()
     types = first_known(map(roster.annotations.get, TYPE_FIELDS), len(roster.ids))
     stacked = torch.stack(rates, 1).reshape(*rollout.shape, len(chosen))
     return Activity(roster.ids[chosen], types[chosen], stacked)
@@ -98,7 +96,7 @@ def _episode_starts(rollout: TensorDictBase) -> Tensor:
     return starts
 
 
-def _parts(policy: nn.Module) -> tuple[Network, Roster]:
+def _network_and_roster(policy: nn.Module) -> tuple[Network, Roster]:
     for module in policy.modules():
         if isinstance(module, Network) and isinstance(roster := module.layers[0], Roster):
             _check_sizes(module, roster)
@@ -114,7 +112,7 @@ def _check_sizes(network: Network, roster: Roster) -> None:
 
 
 def _find(policy: nn.Module, neurons: Neurons | None) -> np.ndarray:
-    _, roster = _parts(policy)
+    _, roster = _network_and_roster(policy)
     if neurons is None:
         return np.arange(len(roster.ids))
     return find_neurons(roster.ids, roster.annotations, neurons)
@@ -134,14 +132,14 @@ def _population(layer: nn.Module, size: int) -> Population:
 
 
 def _alive(policy: nn.Module) -> np.ndarray:
-    network, roster = _parts(policy)
+    network, roster = _network_and_roster(policy)
     places = zip(_activations(network), roster.sizes, strict=True)
     return torch.cat([_population(network.layers[i], n).alive.cpu() for i, n in places]).numpy()
 
 
 def _silenced(policy: Policy, positions: np.ndarray) -> Policy:
     policy = copy.deepcopy(policy)
-    network, roster = _parts(policy)
+    network, roster = _network_and_roster(policy)
     alive = _alive(policy)
     alive[positions] = False
     parts = torch.as_tensor(alive, device=next(network.parameters()).device).split(roster.sizes)

@@ -46,8 +46,8 @@ def load_connectome(
     if ids is None:
         annotated = [source.ids for source in sources if source.ids is not None]
         # Whole-brain tables are mostly unannotated fragments, which no type can choose.
-        narrow = types is not None and annotated and set(edges.labels) <= {"transmitter"}
-        ids = _sorted_ids(annotated if narrow else [edges.pre, edges.post])
+        only_annotated = types is not None and annotated and set(edges.labels) <= {"transmitter"}
+        ids = _sorted_ids(annotated if only_annotated else [edges.pre, edges.post])
     pre, post = positions(edges.pre, ids), positions(edges.post, ids)
 
     labels = [align(source, ids, in_file_order=edges.ids is not None) for source in sources]

@@ -221,7 +221,7 @@ def _parse_rows(
     names = [str(index) for index in range(width)]
     try:
         table = pyarrow.csv.read_csv(
-            pa.BufferReader(data if data.endswith(b"\n") else data + b"\n"),
+            pa.BufferReader(data + b"\n" if data.count(b"\n") < start else data),  # a lone header
             # One thread, because Arrow numbers rows only then.
             pyarrow.csv.ReadOptions(
                 skip_rows=start, column_names=names, use_threads=False, block_size=2**26

@@ -67,7 +67,7 @@ class LateFeedback:
         inputs = _copy_inputs((args, kwargs))
         tensors = {name: t.detach().clone() for name, t in _named_tensors(self._model).items()}
         devices = {tensor.device for tensor in tensors.values()} | {torch.device("cpu")}
-        conditions = _conditions(self._model, [*devices, *self._generators])
+        conditions = _get_conditions(self._model, [*devices, *self._generators])
         with torch.no_grad():
             output = self._model(*args, **kwargs)
         outputs = [tensor.detach().clone() for tensor in _tensors_in(output)]
@@ -115,8 +115,8 @@ class LateFeedback:
             return value.detach()
 
         with torch.enable_grad():
-            lent = {f"model.{name}": tensor for name, tensor in old.items()}
-            value = functional_call(_Caller(self._model), lent, (replay,))
+            prefixed = {f"model.{name}": tensor for name, tensor in old.items()}
+            value = functional_call(_Caller(self._model), prefixed, (replay,))
         self._accumulate(old)
         del self._open[ticket]
         return value
@@ -199,12 +199,12 @@ def _set_random_state(source: RandomSource, state: Tensor) -> None:
         torch.get_device_module(source).set_rng_state(state, source)
 
 
-def _conditions(model: nn.Module, sources: list[RandomSource]) -> _Conditions:
+def _get_conditions(model: nn.Module, sources: list[RandomSource]) -> _Conditions:
     training = [module.training for module in model.modules()]
     return _Conditions(training, [(source, _random_state(source)) for source in sources])
 
 
-def _impose(model: nn.Module, conditions: _Conditions) -> None:
+def _set_conditions(model: nn.Module, conditions: _Conditions) -> None:
     for module, training in zip(model.modules(), conditions.training, strict=True):
         module.training = training
     for source, state in conditions.random_states:
@@ -213,9 +213,9 @@ def _impose(model: nn.Module, conditions: _Conditions) -> None:
 
 @contextmanager
 def _restored(model: nn.Module, conditions: _Conditions) -> Iterator[None]:
-    present = _conditions(model, [source for source, _ in conditions.random_states])
+    present = _get_conditions(model, [source for source, _ in conditions.random_states])
     try:
-        _impose(model, conditions)
+        _set_conditions(model, conditions)
         yield
     finally:
-        _impose(model, present)
+        _set_conditions(model, present)

@@ -25,7 +25,7 @@ def compensated(gradient: Tensor, then: Tensor, now: Tensor, strength: float) ->
     return gradient + strength * gradient * gradient.conj() * (now.detach() - then)
 
 
-def _shared(name: str) -> Any:
+def _delegated(name: str) -> Any:
     """The wrapped optimiser's attribute, read at every use since loading replaces its state."""
     return property(
         lambda self: getattr(self.optimizer, name),
@@ -42,17 +42,17 @@ class DelayedOptimizer(Optimizer):
     how far the weights have moved since, and for that keeps the old weights beside it.
     """
 
-    param_groups = _shared("param_groups")
-    state = _shared("state")
-    defaults = _shared("defaults")
-    zero_grad = _shared("zero_grad")
-    add_param_group = _shared("add_param_group")
-    register_step_pre_hook = _shared("register_step_pre_hook")
-    register_step_post_hook = _shared("register_step_post_hook")
-    register_state_dict_pre_hook = _shared("register_state_dict_pre_hook")
-    register_state_dict_post_hook = _shared("register_state_dict_post_hook")
-    register_load_state_dict_pre_hook = _shared("register_load_state_dict_pre_hook")
-    register_load_state_dict_post_hook = _shared("register_load_state_dict_post_hook")
+    param_groups = _delegated("param_groups")
+    state = _delegated("state")
+    defaults = _delegated("defaults")
+    zero_grad = _delegated("zero_grad")
+    add_param_group = _delegated("add_param_group")
+    register_step_pre_hook = _delegated("register_step_pre_hook")
+    register_step_post_hook = _delegated("register_step_post_hook")
+    register_state_dict_pre_hook = _delegated("register_state_dict_pre_hook")
+    register_state_dict_post_hook = _delegated("register_state_dict_post_hook")
+    register_load_state_dict_pre_hook = _delegated("register_load_state_dict_pre_hook")
+    register_load_state_dict_post_hook = _delegated("register_load_state_dict_post_hook")
 
     @checked
     def __init__(
@@ -96,16 +96,16 @@ class DelayedOptimizer(Optimizer):
 
     def _apply_oldest(self, parameters: list[Tensor]) -> None:
         due = _in_order(self._queue[0], parameters)
-        handed_in = [parameter.grad for parameter in parameters]
+        current_grads = [parameter.grad for parameter in parameters]
         try:
-            for parameter, kept in zip(parameters, due, strict=True):
-                if kept and self._compensation:
-                    parameter.grad = compensated(kept[0], kept[1], parameter, self._compensation)
+            for parameter, entry in zip(parameters, due, strict=True):
+                if entry and self._compensation:
+                    parameter.grad = compensated(entry[0], entry[1], parameter, self._compensation)
                 else:
-                    parameter.grad = kept[0] if kept else None
+                    parameter.grad = entry[0] if entry else None
             self.optimizer.step()
         finally:
-            for parameter, gradient in zip(parameters, handed_in, strict=True):
+            for parameter, gradient in zip(parameters, current_grads, strict=True):
                 parameter.grad = gradient
         self._queue.popleft()
 
@@ -151,16 +151,16 @@ class DelayedOptimizer(Optimizer):
         if len(saved) != len(parameters):
             raise ValueError(f"the saved queue has {len(saved)} parameters, not {len(parameters)}")
         queued = {}
-        for index, (parameter, kept) in enumerate(zip(parameters, saved, strict=True)):
-            if not kept:
+        for index, (parameter, entry) in enumerate(zip(parameters, saved, strict=True)):
+            if not entry:
                 continue
-            shapes = [tuple(tensor.shape) for tensor in kept]
+            shapes = [tuple(tensor.shape) for tensor in entry]
             if shapes != [tuple(parameter.shape)] * (2 if self._compensation else 1):
                 raise ValueError(
                     f"parameter {index} has shape {tuple(parameter.shape)}, but the saved queue "
                     f"holds {shapes} for it"
                 )
-            queued[parameter] = [tensor.to(parameter, copy=True) for tensor in kept]
+            queued[parameter] = [tensor.to(parameter, copy=True) for tensor in entry]
         return queued
 
     def __getstate__(self) -> dict[str, Any]:

@@ -85,8 +85,8 @@ def _by_name(content: Mapping[Any, Any]) -> dict[str, np.ndarray]:
         name.removesuffix("_mask"): entries[name] for name in entries if name.endswith("_mask")
     }
     # In a state dict a mask stands beside its weight, which tells it from, say, `attn_mask`.
-    beside = {name: masks[name] for name in masks if {name, f"{name}_orig"} & entries.keys()}
-    chosen = beside or {name.removesuffix("_mask"): value for name, value in entries.items()}
+    paired = {name: masks[name] for name in masks if {name, f"{name}_orig"} & entries.keys()}
+    chosen = paired or {name.removesuffix("_mask"): value for name, value in entries.items()}
     if not chosen:
         raise ValueError("it is empty")
     return {name: _as_array(value, repr(name)) for name, value in chosen.items()}
@@ -120,7 +120,7 @@ def _split(text: str) -> list[_Line]:
     lines = [
         (number, line)
         for number, line in enumerate(text.splitlines(), start=1)
-        if line.strip(' \t,;"') and not _COMMENT.match(line)
+        if line.strip(' \t\xa0,;"') and not _COMMENT.match(line)
     ]
     # The last line holds values, where the first may be a title.
     last = lines[-1][1].strip() if lines else ""
@@ -141,9 +141,11 @@ def _without_labels(lines: list[_Line]) -> list[_Line]:
     indexed = False
     while lines:
         corner, *rest = header = lines[0][1]
-        numbered = len(lines) > 1 and (_counts(header) or (_counts(rest) and _is_text([corner])))
+        numbered = len(lines) > 1 and (
+            _is_range(header) or (_is_range(rest) and _is_text([corner]))
+        )
         # pandas and R leave the corner empty above an index.
-        blank_corner = not corner and (_is_text(rest) or _counts(rest, least=0))
+        blank_corner = not corner and (_is_text(rest) or _is_range(rest, least=0))
         if not (_is_text(header) or numbered or blank_corner):
             break
         indexed = blank_corner and all(cells and cells[0] for _, cells in lines[1:])
@@ -153,7 +155,9 @@ def _without_labels(lines: list[_Line]) -> list[_Line]:
     if not lines:
         raise ValueError("it holds no rows of numbers")
     column = [cells[0] if cells else "" for _, cells in lines]
-    if len(lines[0][1]) > 1 and (indexed or (all(column) and _is_text(column)) or _counts(column)):
+    if len(lines[0][1]) > 1 and (
+        indexed or (all(column) and _is_text(column)) or _is_range(column)
+    ):
         return [(number, cells[1:]) for number, cells in lines]
     return lines
 
@@ -162,7 +166,7 @@ def _is_text(cells: list[str]) -> bool:
     return all(_number(cell) is None for cell in cells)
 
 
-def _counts(cells: list[str], least: int = 2) -> bool:
+def _is_range(cells: list[str], least: int = 2) -> bool:
     """Whether the cells count up from 0 or 1, and reach `least`: no mask reaches 2."""
     return any(
         len(cells) + start > least and cells == [str(start + i) for i in range(len(cells))]

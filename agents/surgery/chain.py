@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 from ..networks.modules import Actor, Critic
 from ..networks.network import Network
 from ..networks.recurrent import ResettableLSTM
-from .anatomy import Anatomy, Units, anatomy_of, recurrent_anatomy
 from .cuts import Cut, as_optimizers, commit_cuts, keep_mask
+from .layer_specs import LayerSpec, Units, recurrent_spec, spec_of
 
 KeptState = dict[str, Tensor]
 """For each key of the recurrent state that has shrunk, the indices that stay on its last axis."""
@@ -19,44 +19,44 @@ KeptState = dict[str, Tensor]
 _ACTIVATIONS = (nn.Tanh, nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Sigmoid, nn.Identity)
 
 
-class Hidden(NamedTuple):
-    """The outputs of one layer, which reach `readers`, the inputs of the next, and nothing else."""
+class HiddenLayer(NamedTuple):
+    """The outputs of one layer, which reach only `consumers`, the inputs of the next."""
 
     units: Units
     activation: nn.Module
-    readers: Units
+    consumers: Units
 
     def spread(self, per_unit: Tensor) -> Tensor:
-        """One entry for each reader. A flattened channel has several."""
-        return per_unit.repeat_interleave(self.readers.size // self.units.size)
+        """One entry for each consumer. A flattened channel has several."""
+        return per_unit.repeat_interleave(self.consumers.size // self.units.size)
 
     def cuts(self, keep: Tensor) -> list[Cut]:
-        return [] if keep.all() else [Cut(self.units, keep), Cut(self.readers, self.spread(keep))]
+        return [] if keep.all() else [Cut(self.units, keep), Cut(self.consumers, self.spread(keep))]
 
 
-def hidden_layers(network: Network) -> dict[str, Hidden]:
+def hidden_layers(network: Network) -> dict[str, HiddenLayer]:
     """The layers that can lose units, in order, by names such as "layers.0"."""
     layers = list(network.layers)
     places = [place for place, layer in enumerate(layers) if not _is_passive(layer)]
     found = {}
     for start, end in pairwise(places):
-        writer, reader = layer_anatomy(layers[start]), layer_anatomy(layers[end])
-        if not (writer and reader and _is_mixing(writer) and _is_mixing(reader) and reader.inputs):
+        source, target = layer_spec(layers[start]), layer_spec(layers[end])
+        if not (source and target and _is_mixing(source) and _is_mixing(target) and target.inputs):
             continue
         between = layers[start + 1 : end]
         activations = [layer for layer in between if not isinstance(layer, nn.Flatten)]
         if isinstance(layers[start], nn.Conv1d) and len(activations) < len(between):
-            fits = reader.unit_dim == -1
+            fits = target.unit_dim == -1
         else:
-            fits = reader.unit_dim == writer.unit_dim and reader.inputs.size == writer.outputs.size
+            fits = target.unit_dim == source.unit_dim and target.inputs.size == source.outputs.size
         if fits:
-            hidden = Hidden(writer.outputs, nn.Sequential(*activations), reader.inputs)
+            hidden = HiddenLayer(source.outputs, nn.Sequential(*activations), target.inputs)
             found[f"layers.{start}"] = hidden
     return found
 
 
-def layer_anatomy(layer: nn.Module) -> Anatomy | None:
-    return recurrent_anatomy(layer) if type(layer) is ResettableLSTM else anatomy_of(layer)
+def layer_spec(layer: nn.Module) -> LayerSpec | None:
+    return recurrent_spec(layer) if type(layer) is ResettableLSTM else spec_of(layer)
 
 
 def _is_passive(layer: nn.Module) -> bool:
@@ -65,9 +65,9 @@ def _is_passive(layer: nn.Module) -> bool:
     return type(layer) in _ACTIVATIONS
 
 
-def _is_mixing(anatomy: Anatomy) -> bool:
+def _is_mixing(spec: LayerSpec) -> bool:
     kinds = (nn.Linear, nn.Conv1d, ResettableLSTM)
-    return isinstance(anatomy.outputs.layer, kinds) and anatomy.inputs is not anatomy.outputs
+    return isinstance(spec.outputs.layer, kinds) and spec.inputs is not spec.outputs
 
 
 def network_of(model: nn.Module) -> Network | None:
@@ -86,13 +86,13 @@ def shrink_network(
 ) -> KeptState:
     """Remove the units `indices[name]` from each hidden layer named, or on bad input from none."""
     layers, cuts = hidden_layers(network), []
-    for name, gone in indices.items():
+    for name, removed in indices.items():
         if name not in layers:
             raise ValueError(
                 f"{name!r} is not a hidden layer that can lose units. "
                 f"These are: {', '.join(layers) or 'none'}"
             )
-        cuts += layers[name].cuts(keep_mask(gone, layers[name].units.size, name))
+        cuts += layers[name].cuts(keep_mask(removed, layers[name].units.size, name))
     commit_cuts(network, cuts, as_optimizers(optimizers))
     return kept_state(cuts)
 

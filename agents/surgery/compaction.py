@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from ..masks.layers import mask_of, masked_weight
 from ..networks.network import Network
 from ..networks.recurrent import ResettableLSTM
-from .chain import Hidden, KeptState, hidden_layers, kept_state, network_of
+from .chain import HiddenLayer, KeptState, hidden_layers, kept_state, network_of
 from .cuts import as_optimizers, check_cuts, commit_cuts
 from .replace import Model
 
@@ -50,8 +50,8 @@ def compact_network(network: Network, *, optimizers: Iterable[Optimizer] = ()) -
     ):
         keep[0] |= ~keep.any()
         cuts += hidden.cuts(keep.cpu())
-        if (bias := _open_bias(hidden)) is not None:
-            shifts.append((bias, _drive(hidden, constant.values * ~keep)))
+        if (bias := _unmasked_bias(hidden)) is not None:
+            shifts.append((bias, _preactivation(hidden, constant.values * ~keep)))
     check_cuts(network, cuts, optimizers)
     for bias, shift in shifts if cuts else []:
         bias += shift
@@ -65,7 +65,7 @@ def count_disconnected(network: Network) -> int:
     return sum(int((~keep).sum()) for keep in _connected(layers, _constants(layers)))
 
 
-def _constants(layers: Sequence[Hidden]) -> list[_Constants]:
+def _constants(layers: Sequence[HiddenLayer]) -> list[_Constants]:
     """In each layer, the constant units that the next can absorb. All other values are zero."""
     found: list[_Constants] = []
     for place, hidden in enumerate(layers):
@@ -76,25 +76,25 @@ def _constants(layers: Sequence[Hidden]) -> list[_Constants]:
             active = _active(layer, "weight")
             if (bias := masked_weight(layer, "bias")) is not None:
                 values = values + bias
-            if place and (before := layers[place - 1]).readers.layer is layer:
+            if place and (before := layers[place - 1]).consumers.layer is layer:
                 active = active & ~before.spread(found[-1].where)
-                values = values + _drive(before, found[-1].values)
+                values = values + _preactivation(before, found[-1].values)
             values, where = hidden.activation(values), ~active.any(1)
-            if _open_bias(hidden) is None:
+            if _unmasked_bias(hidden) is None:
                 where &= values == 0
         found.append(_Constants(where, torch.where(where, values, 0.0)))
     return found
 
 
-def _connected(layers: Sequence[Hidden], constants: Sequence[_Constants]) -> list[Tensor]:
+def _connected(layers: Sequence[HiddenLayer], constants: Sequence[_Constants]) -> list[Tensor]:
     """In each layer, the units that vary and that reach the outputs."""
     found: list[Tensor] = []
     needed_rows: dict[nn.Module, Tensor] = {}
     for hidden, constant in zip(reversed(layers), reversed(constants), strict=True):
-        layer, reader = hidden.units.layer, hidden.readers.layer
-        active = _active(reader, hidden.readers.axes[0].name)
-        if reader in needed_rows:
-            active = active[needed_rows[reader]]
+        layer, consumer = hidden.units.layer, hidden.consumers.layer
+        active = _active(consumer, hidden.consumers.axes[0].name)
+        if consumer in needed_rows:
+            active = active[needed_rows[consumer]]
         keep = active.any(0).view(hidden.units.size, -1).any(1) & ~constant.where
         needed_rows[layer] = keep
         if isinstance(layer, ResettableLSTM):
@@ -124,17 +124,17 @@ def _active(layer: nn.Module, name: str) -> Tensor:
     return mask.any(2) if mask.ndim == 3 else mask
 
 
-def _drive(hidden: Hidden, values: Tensor) -> Tensor:
+def _preactivation(hidden: HiddenLayer, values: Tensor) -> Tensor:
     """What units that hold `values` add to each output of the next layer."""
-    weight = masked_weight(hidden.readers.layer, hidden.readers.axes[0].name)
+    weight = masked_weight(hidden.consumers.layer, hidden.consumers.axes[0].name)
     return (weight.sum(2) if weight.ndim == 3 else weight) @ hidden.spread(values)
 
 
-def _open_bias(hidden: Hidden) -> Tensor | None:
+def _unmasked_bias(hidden: HiddenLayer) -> Tensor | None:
     """The bias of the next layer, if it can stand in for a constant input."""
-    reader = hidden.readers.layer
-    if isinstance(reader, nn.Conv1d) and reader.padding_mode == "zeros" and reader.padding != (0,):
+    layer = hidden.consumers.layer
+    if isinstance(layer, nn.Conv1d) and layer.padding_mode == "zeros" and layer.padding != (0,):
         return None  # the ends see less of the constant than the middle does
-    name = "bias_ih_l0" if isinstance(reader, ResettableLSTM) else "bias"
-    mask = mask_of(reader, name)
-    return getattr(reader, name) if mask is None or mask.all() else None
+    name = "bias_ih_l0" if isinstance(layer, ResettableLSTM) else "bias"
+    mask = mask_of(layer, name)
+    return getattr(layer, name) if mask is None or mask.all() else None

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
 from ..optimizers import Transform, move_state
-from .anatomy import Units
+from .layer_specs import Units
 
 
 class Cut(NamedTuple):
@@ -79,7 +79,7 @@ def apply_cuts(cuts: Iterable[Cut], optimizers: Sequence[Optimizer] = ()) -> Non
     for units, keep in cuts:
         layer = units.layer
         for axis in units.axes:
-            kept = _along(keep, getattr(layer, axis.name), axis.dim).nonzero()[:, 0]
+            kept = _tiled(keep, getattr(layer, axis.name), axis.dim).nonzero()[:, 0]
             for name in _with_mask(layer, axis.name):
                 _swap(layer, name, partial(_select, dim=axis.dim, kept=kept), optimizers)
         for name in units.size_names:
@@ -94,11 +94,11 @@ def silence(cuts: Iterable[Cut]) -> None:
     for units, keep in cuts:
         for name, dim, reads in units.axes:
             if reads:
-                gone = _along(~keep, getattr(units.layer, name), dim).nonzero()[:, 0]
-                _swap(units.layer, name, partial(torch.index_fill, dim=dim, index=gone, value=0))
+                index = _tiled(~keep, getattr(units.layer, name), dim).nonzero()[:, 0]
+                _swap(units.layer, name, partial(torch.index_fill, dim=dim, index=index, value=0))
 
 
-def _along(flags: Tensor, tensor: Tensor, dim: int) -> Tensor:
+def _tiled(flags: Tensor, tensor: Tensor, dim: int) -> Tensor:
     """`flags` once for each block along `dim`, such as the four gates of an LSTM."""
     return flags.repeat(tensor.shape[dim] // len(flags)).to(tensor.device)
 

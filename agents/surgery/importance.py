@@ -1,6 +1,7 @@
 """Scores the hidden units of a `Network` by how much the next layer would miss them."""
 
-from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -8,15 +9,15 @@ from torch import Tensor
 from ..masks.layers import masked_weight
 from ..networks.network import Network
 from ..networks.recurrent import State
-from .anatomy import Units
-from .chain import Hidden, hidden_layers
+from .chain import HiddenLayer, hidden_layers
+from .layer_specs import Units
 
 
 @torch.no_grad()
 def importance_by_magnitude(network: Network) -> dict[str, Tensor]:
     """For each hidden layer, ‖weights and bias into a unit‖ × ‖weights out of it‖."""
     return {
-        name: _squares(hidden.units, reads=False).sqrt() * _outgoing_norm(hidden)
+        name: _squared_norms(hidden.units, reads=False).sqrt() * _outgoing_norm(hidden)
         for name, hidden in hidden_layers(network).items()
     }
 
@@ -38,33 +39,26 @@ def importance_by_activation(
         )
     scores = {}
 
-    def scorer(name: str, hidden: Hidden) -> Callable[..., None]:
-        def score(_: object, inputs: tuple[Tensor, ...]) -> None:
-            outputs = inputs[0].reshape(batch.numel(), hidden.units.size, -1)
-            scores[name] = outputs.square().mean((0, 2)).sqrt() * _outgoing_norm(hidden)
+    def score(name: str, hidden: HiddenLayer, _: object, inputs: tuple[Tensor, ...]) -> None:
+        outputs = inputs[0].reshape(batch.numel(), hidden.units.size, -1)
+        scores[name] = outputs.square().mean((0, 2)).sqrt() * _outgoing_norm(hidden)
 
-        return score
-
-    hooks = [
-        hidden.readers.layer.register_forward_pre_hook(scorer(name, hidden))
-        for name, hidden in hidden_layers(network).items()
-    ]
-    try:
+    with ExitStack() as hooks:
+        for name, hidden in hidden_layers(network).items():
+            hook = partial(score, name, hidden)
+            hooks.enter_context(hidden.consumers.layer.register_forward_pre_hook(hook))
         network(observation if len(batch) == 2 else observation[None], state, keep)
-    finally:
-        for hook in hooks:
-            hook.remove()
-    if not all(score.isfinite().all() for score in scores.values()):
+    if not all(values.isfinite().all() for values in scores.values()):
         raise ValueError("the units can't be ranked: the observations or weights are not finite")
     return scores
 
 
-def _outgoing_norm(hidden: Hidden) -> Tensor:
-    onward = _squares(hidden.readers, reads=True).view(hidden.units.size, -1).sum(1)
-    return (onward + _squares(hidden.units, reads=True)).sqrt()
+def _outgoing_norm(hidden: HiddenLayer) -> Tensor:
+    onward = _squared_norms(hidden.consumers, reads=True).view(hidden.units.size, -1).sum(1)
+    return (onward + _squared_norms(hidden.units, reads=True)).sqrt()
 
 
-def _squares(units: Units, reads: bool) -> Tensor:
+def _squared_norms(units: Units, reads: bool) -> Tensor:
     """Each unit's sum of squared active weights, over those that read it or those that drive it."""
     total = next(units.layer.parameters()).new_zeros(units.size)
     for axis in units.axes:

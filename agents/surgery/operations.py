@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from .ties import NO_UNIT, Ties, condensed
+from .dependencies import NO_UNIT, DependencyGraph, unbroadcast
 
 MOVING = """
     T mT cat chunk concat concatenate expand expand_as flatten flip getitem hstack moveaxis movedim
@@ -35,12 +35,12 @@ CREATING = """
     empty_like full_like new_empty new_full new_ones new_tensor new_zeros ones_like rand_like
     randn_like zeros_like
 """
-LEAKING = frozenset({"array", "item", "numpy", "setitem", "tolist"})
+ESCAPING = frozenset({"array", "item", "numpy", "setitem", "tolist"})
 """Operations that pass values on although they return no tensor."""
 
 
 class Call(NamedTuple):
-    """One finished operation, and the means to look up and tie the labels of its operands."""
+    """One finished operation, and the means to look up and couple the labels of its operands."""
 
     name: str
     module: str  # a description of the module whose forward method ran it
@@ -49,7 +49,7 @@ class Call(NamedTuple):
     kwargs: dict[str, Any]
     result: Any
     labels_of: Callable[[Tensor], Tensor]
-    ties: Ties
+    graph: DependencyGraph
 
     def argument(self, position: int, name: str) -> Any:
         return self.args[position] if position < len(self.args) else self.kwargs.get(name)
@@ -80,7 +80,7 @@ def scalar_operands(call: Call) -> list[float]:
 def _unknown(call: Call) -> list[Tensor]:
     reason = f"pass through {call.name} in {call.module}, which is not supported"
     for operand in tensors_in(call.args, call.kwargs):
-        call.ties.block(call.labels_of(operand), reason)
+        call.graph.block(call.labels_of(operand), reason)
     return _created(call)
 
 
@@ -115,19 +115,19 @@ def assigned_labels(call: Call) -> Tensor:
 
 
 def _elementwise(call: Call) -> list[Tensor]:
-    """Values that meet are tied, as in a residual sum."""
+    """Values that meet are coupled, as in a residual sum."""
     if not isinstance(call.result, Tensor) or (call.name == "where" and len(call.args) == 1):
         return _unknown(call)
     shape = call.result.shape
     operands = [call.labels_of(tensor) for tensor in tensors_in(call.args, call.kwargs)]
     operands = [labels[(None,) * (len(shape) - labels.ndim)] for labels in operands]
-    varying = torch.broadcast_shapes(*(condensed(labels).shape for labels in operands))
+    varying = torch.broadcast_shapes(*(unbroadcast(labels).shape for labels in operands))
     merged = torch.tensor(NO_UNIT, device="cpu")
     for labels in sorted(operands, key=Tensor.numel, reverse=True):
         # One value spread over many units, such as a scale or a gate, belongs to none of them.
         if all(have >= need for have, need in zip(labels.shape, varying, strict=True)):
-            labels = condensed(labels)
-            call.ties.tie(merged, labels)
+            labels = unbroadcast(labels)
+            call.graph.couple(merged, labels)
             merged = torch.where((merged <= NO_UNIT) & (labels > NO_UNIT), labels, merged)
             merged = torch.where(merged == NO_UNIT, labels, merged)
     return [merged]
@@ -135,12 +135,12 @@ def _elementwise(call: Call) -> list[Tensor]:
 
 def _mixed_along(call: Call, dims: Sequence[int]) -> Tensor:
     """Labels of length 1 along `dims`. Different units that are mixed along them are blocked."""
-    labels = condensed(call.labels_of(call.args[0]))
+    labels = unbroadcast(call.labels_of(call.args[0]))
     if not dims or not labels.numel():
         return labels
     low, high = labels.amin(tuple(dims), keepdim=True), labels.amax(tuple(dims), keepdim=True)
     mixed = torch.where(low == high, NO_UNIT, labels)
-    call.ties.block(mixed, f"are mixed with other units by {call.name} in {call.module}")
+    call.graph.block(mixed, f"are mixed with other units by {call.name} in {call.module}")
     return torch.where(low == high, low, NO_UNIT)
 
 

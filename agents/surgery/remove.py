@@ -7,9 +7,9 @@ from torch import jit, nn
 from torch.nn.utils import prune
 from torch.optim import Optimizer
 
-from .anatomy import anatomy_of
 from .chain import network_of, shrink_network
 from .cuts import Cut, as_optimizers, commit_cuts, keep_mask
+from .layer_specs import spec_of
 from .plan import Planner
 from .replace import Model, find_module
 
@@ -52,13 +52,13 @@ def remove_units(
             "the model holds hooks of torch.nn.utils.prune: call apply_masks(model) first, "
             "which adopts their masks"
         )
-    anatomy = anatomy_of(layer)
-    if anatomy is None:
+    spec = spec_of(layer)
+    if spec is None:
         raise ValueError(
             f"{name!r} is a {type(layer).__name__}, which is not supported. Units can be removed "
             "from linear, convolution (plain or depthwise), batch norm, embedding and recurrent "
             "layers that have their stock forward method and parameters"
         )
-    request = Cut(anatomy.outputs, keep_mask(indices, anatomy.outputs.size, name))
+    request = Cut(spec.outputs, keep_mask(indices, spec.outputs.size, name))
     commit_cuts(model, Planner(model, example_inputs).plan(request), optimizers)
     return model

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..networks.network import Network
-from .anatomy import Units
-from .chain import hidden_layers, layer_anatomy
+from .chain import hidden_layers, layer_spec
 from .cuts import Cut, apply_cuts, as_optimizers, commit_cuts
+from .layer_specs import Units
 from .replace import Model
 from .sandbox import sandbox
 
@@ -52,6 +52,6 @@ def _shrinkable(model: nn.Module) -> Iterator[Units]:
             # Its other sizes are the env's, so a difference there means the wrong file.
             settled.update(module.modules())
             for hidden in hidden_layers(module).values():
-                yield from (hidden.units, hidden.readers)
-        elif module not in settled and (anatomy := layer_anatomy(module)):
-            yield from anatomy.sides
+                yield from (hidden.units, hidden.consumers)
+        elif module not in settled and (spec := layer_spec(module)):
+            yield from spec.sides

@@ -10,9 +10,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .anatomy import Anatomy, Units
+from .dependencies import NO_UNIT, DependencyGraph
+from .layer_specs import LayerSpec, Units
 from .operations import (
-    LEAKING,
+    ESCAPING,
     Call,
     assigned_labels,
     name_of,
@@ -21,24 +22,23 @@ from .operations import (
     tensors_in,
 )
 from .sandbox import cuda_devices, random_state
-from .ties import NO_UNIT, Ties
 
 
-class Observed(NamedTuple):
+class Activation(NamedTuple):
     values: Tensor
     labels: Tensor
 
 
 class Trace(TorchFunctionMode):
-    """One run of a model. `numbers` gives the labels of the units of the layers in `anatomies`."""
+    """One run of a model. `numbers` gives the labels of the units of the layers in `specs`."""
 
     def __init__(
-        self, anatomies: Sequence[Anatomy], numbers: Mapping[Units, Tensor], ties: Ties
+        self, specs: Sequence[LayerSpec], numbers: Mapping[Units, Tensor], graph: DependencyGraph
     ) -> None:
         super().__init__()
-        self.anatomies, self.numbers, self.ties = anatomies, numbers, ties
+        self.specs, self.numbers, self.graph = specs, numbers, graph
         self.called: set[nn.Module] = set()
-        self.observed: list[Observed] = []
+        self.activations: list[Activation] = []
         """The output of each layer and of the model, up to the first random draw."""
         self.scalars: list[float] = []
         self.states: dict[int, Units] = {}
@@ -56,18 +56,18 @@ class Trace(TorchFunctionMode):
         training: bool,
     ) -> None:
         """Call this in a sandbox. `kept_state` slices the last axis of the inputs at its keys."""
-        anatomies = {anatomy.outputs.layer: anatomy for anatomy in self.anatomies}
+        specs = {spec.outputs.layer: spec for spec in self.specs}
         for name, module in model.named_modules():
             # Stock layers take the same path in both modes, and batch norm may reject one sample.
             module.training = training and not type(module).__module__.startswith("torch.nn.")
-            if module in anatomies:
-                watch = partial(self._call_layer, anatomies[module])
+            if module in specs:
+                wrapper = partial(self._call_layer, specs[module])
             else:
                 kind = type(module).__name__
-                watch = partial(self._call_module, f"{name!r} ({kind})" if name else kind)
-            vars(module)["forward"] = partial(watch, module.forward)
+                wrapper = partial(self._call_module, f"{name!r} ({kind})" if name else kind)
+            vars(module)["forward"] = partial(wrapper, module.forward)
         for path, tensor in (*model.named_parameters(), *model.named_buffers()):
-            self._label(tensor, self.ties.obstacle(f"meet {path!r}, which can't be shrunk"))
+            self._label(tensor, self.graph.obstacle(f"meet {path!r}, which can't be shrunk"))
         inputs = self._prepare(example_inputs, kept_state)
         self._devices = cuda_devices(model)
         self._random_state = random_state(self._devices)
@@ -76,7 +76,7 @@ class Trace(TorchFunctionMode):
                 output = model(**inputs)
             else:
                 output = model(*inputs) if type(inputs) in (tuple, list) else model(inputs)
-        self._observe(output)
+        self._record(output)
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -87,20 +87,12 @@ class Trace(TorchFunctionMode):
         # Looked up first, because an operation in place may change the shape of its operand.
         before = {id(tensor): self._labels_of(tensor) for tensor in tensors_in(args, kwargs)}
         result = func(*args, **kwargs)
-        call = Call(
-            name_of(func),
-            self._module,
-            func,
-            args,
-            kwargs,
-            result,
-            lambda t: before[id(t)],
-            self.ties,
-        )
+        name, module = name_of(func), self._module
+        call = Call(name, module, func, args, kwargs, result, lambda t: before[id(t)], self.graph)
         self.scalars += scalar_operands(call)
         if call.name == "setitem":
             self._label(args[0], assigned_labels(call))
-        elif (results := tensors_in(result)) or call.name in LEAKING:
+        elif (results := tensors_in(result)) or call.name in ESCAPING:
             for tensor, labels in zip(results, result_labels(call), strict=True):
                 self._label(tensor, labels)
         return result
@@ -112,7 +104,7 @@ class Trace(TorchFunctionMode):
                 leaves[place] = (
                     leaf[..., kept_state[place]] if place in kept_state else leaf.clone()
                 )
-                label = self.ties.obstacle(f"are tied to the model's input {place}")
+                label = self.graph.obstacle(f"are tied to the model's input {place}")
                 self._input_places[int(label)] = place
                 if leaf.is_floating_point():  # a flag that resets the state must not hide it
                     self._label(leaves[place], label)
@@ -128,49 +120,49 @@ class Trace(TorchFunctionMode):
             self._module = outer
 
     def _call_layer(
-        self, anatomy: Anatomy, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+        self, spec: LayerSpec, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
         self._inside_layer = True
         try:
             output = forward(*args, **kwargs)
-            self._follow_layer(anatomy, args, kwargs, output)
+            self._follow_layer(spec, args, kwargs, output)
             return output
         finally:
             self._inside_layer = False
 
     def _follow_layer(
-        self, anatomy: Anatomy, args: Sequence[Any], kwargs: dict[str, Any], output: Any
+        self, spec: LayerSpec, args: Sequence[Any], kwargs: dict[str, Any], output: Any
     ) -> None:
         def numbers(units: Units, tensor: Tensor) -> Tensor:
-            dim = anatomy.unit_dim % tensor.ndim
+            dim = spec.unit_dim % tensor.ndim
             once = self.numbers[units]  # a bidirectional output holds them twice
             return once.repeat(tensor.shape[dim] // len(once)).view(
                 -1, *[1] * (tensor.ndim - 1 - dim)
             )
 
-        self.called.add(anatomy.outputs.layer)
+        self.called.add(spec.outputs.layer)
         source = tensors_in(args, kwargs.get("input"), kwargs)[0]
-        if anatomy.inputs:
-            self.ties.tie(self._labels_of(source), numbers(anatomy.inputs, source))
-        for state in tensors_in(args[1:], kwargs.get("hx")) if anatomy.recurrent else []:
+        if spec.inputs:
+            self.graph.couple(self._labels_of(source), numbers(spec.inputs, source))
+        for state in tensors_in(args[1:], kwargs.get("hx")) if spec.recurrent else []:
             labels = self._labels_of(state)
             place = self._input_places.get(int(labels.min()))
             if place is not None and labels.min() == labels.max():
-                self.states[place] = anatomy.outputs
+                self.states[place] = spec.outputs
             else:
-                self.ties.tie(labels, numbers(anatomy.outputs, state))
+                self.graph.couple(labels, numbers(spec.outputs, state))
         for tensor in tensors_in(output):
             if tensor.is_floating_point():  # a packed sequence also holds its lengths
-                self._label(tensor, numbers(anatomy.outputs, tensor))
-        self._observe(output)
+                self._label(tensor, numbers(spec.outputs, tensor))
+        self._record(output)
 
-    def _observe(self, output: Any) -> None:
+    def _record(self, output: Any) -> None:
         # Noise of another shape is other noise, so nothing after a draw can be compared.
         if torch.equal(random_state(self._devices), self._random_state):
             for tensor in tensors_in(output):
                 labels = self._labels_of(tensor)
                 if (labels >= NO_UNIT).any():  # or else it is an input, handed back
-                    self.observed.append(Observed(tensor.clone(), labels))
+                    self.activations.append(Activation(tensor.clone(), labels))
 
     def _label(self, tensor: Tensor, labels: Tensor) -> None:
         self._labels[tensor] = labels.expand(tensor.shape)

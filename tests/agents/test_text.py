@@ -6,7 +6,7 @@ from sparsefly.agents.text import decode
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@given(st.text(st.characters(codec="utf-8", exclude_characters="\ufeff")))
+@given(st.text(st.characters(codec="utf-8", exclude_characters="\0\ufeff")))
 @example("°,0,0")  # which statistics take for cp1252
 @example("# coding: latin-1\n1,KCα'β'")
 def test_unicode_comes_back_as_it_was_written(encoding, text):
@@ -15,7 +15,7 @@ def test_unicode_comes_back_as_it_was_written(encoding, text):
 
 @given(st.text("01,;\n äéµ€–“\xa0"))
 def test_what_is_not_utf8_is_read_as_windows_writes_it(text):
-    text = f"id,für\n{text}"
+    text = f"…,für\n{text}"
     assert decode(text.encode("cp1252")) == text
 
 

@@ -163,6 +163,7 @@ BAD = {
     "row 1: no column is known as the sender.*'foo'": "foo,bar,baz\n1,2,3\n4,5,6\n7,8,9\n",
     "2 columns called 'count'": "pre,post,count,Count\n1,2,3,4\n",
     "no connections": text([HEADER]),
+    "row 2: there are no connections": "Title\n" + text([HEADER]).strip(),
     "row 2, column '1'.*negative": "0 1\n-1 0\n",
     "row 1, column '1'.*missing": ",3,1\n2,0,4\n5,0,0\n",
     "Nor is it a square": "0 1 2\n3 4 5\n",

@@ -22,6 +22,7 @@ TABLES = {
     "decimal commas": b"sep=;\n0,0;1,0;1,0\n1,0;0,0;1,0\n0,0;0,0;1,0",
     "words": b"FALSE,TRUE,TRUE\nTrue,False,True\nfalse,false,true\n",
     "title and header": f"Layer é,,\n,,\na,b,c\n{PLAIN},,\n".encode("cp1252"),
+    "no-break spaces": (PLAIN.replace(",", ";\xa0") + "\xa0\n").encode("cp1252"),
     "pandas": b",0,1,2\n0,0,1,1\n1,1,0,1\n2,0,0,1\n",
     "pandas, no index": f"0,1,2\n{PLAIN}".encode(),
     "pandas, no header": b"0,0,1,1\n1,1,0,1\n2,0,0,1\n",

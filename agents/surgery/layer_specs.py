@@ -29,7 +29,7 @@ class Units(NamedTuple):
         return getattr(self.layer, self.size_names[0])
 
 
-class Anatomy(NamedTuple):
+class LayerSpec(NamedTuple):
     """`inputs` is `outputs` for a layer that acts on each unit alone, and None for an embedding."""
 
     inputs: Units | None
@@ -44,40 +44,40 @@ class Anatomy(NamedTuple):
         )
 
 
-def anatomy_of(layer: nn.Module) -> Anatomy | None:
+def spec_of(layer: nn.Module) -> LayerSpec | None:
     """How to shrink `layer`, or None if that is not known."""
-    anatomy = _describe(layer)
-    if anatomy is None or not _has_stock_forward(layer):
+    spec = _describe(layer)
+    if spec is None or not _has_stock_forward(layer):
         return None
-    named = {axis.name for units in anatomy.sides for axis in units.axes}
+    named = {axis.name for units in spec.sides for axis in units.axes}
     known = named | {f"{name}_mask" for name in named} | {"num_batches_tracked"}
     held = {name for name, _ in (*layer.named_parameters(), *layer.named_buffers())}
     # Anything else, such as the factors of a weight norm, would be left at its old size.
-    return anatomy if held <= known else None
+    return spec if held <= known else None
 
 
 def _has_stock_forward(layer: nn.Module) -> bool:
     return isinstance(layer, Masked) or type(layer).forward.__module__.startswith("torch.nn.")
 
 
-def _describe(layer: nn.Module) -> Anatomy | None:
+def _describe(layer: nn.Module) -> LayerSpec | None:
     def units(size_names: str, *axes: Axis) -> Units:
         present = [axis for axis in axes if isinstance(getattr(layer, axis.name, None), Tensor)]
         return Units(layer, tuple(size_names.split()), tuple(present))
 
-    def unitwise(size_names: str, unit_dim: int, *others: str) -> Anatomy:
+    def unitwise(size_names: str, unit_dim: int, *others: str) -> LayerSpec:
         both = units(size_names, *(Axis(name, 0) for name in ("weight", "bias", *others)))
-        return Anatomy(both, both, unit_dim)
+        return LayerSpec(both, both, unit_dim)
 
     match layer:
         case nn.Linear():
             inputs = units("in_features", Axis("weight", 1, reads=True))
-            return Anatomy(inputs, units("out_features", Axis("weight", 0), Axis("bias", 0)), -1)
+            return LayerSpec(inputs, units("out_features", Axis("weight", 0), Axis("bias", 0)), -1)
         case _ConvNd() if layer.groups == 1:
             in_dim, out_dim = (0, 1) if layer.transposed else (1, 0)
             inputs = units("in_channels", Axis("weight", in_dim, reads=True))
             outputs = units("out_channels", Axis("weight", out_dim), Axis("bias", 0))
-            return Anatomy(inputs, outputs, -1 - len(layer.kernel_size))
+            return LayerSpec(inputs, outputs, -1 - len(layer.kernel_size))
         case _ConvNd() if layer.groups == layer.in_channels == layer.out_channels:
             return unitwise("out_channels in_channels groups", -1 - len(layer.kernel_size))
         case _NormBase():
@@ -85,13 +85,13 @@ def _describe(layer: nn.Module) -> Anatomy | None:
         case nn.PReLU() if layer.num_parameters > 1:
             return unitwise("num_parameters", 1)
         case nn.Embedding(max_norm=None):
-            return Anatomy(None, units("embedding_dim", Axis("weight", 1)), -1)
+            return LayerSpec(None, units("embedding_dim", Axis("weight", 1)), -1)
         case nn.RNNBase(proj_size=0) | nn.RNNCellBase():
-            return recurrent_anatomy(layer)
+            return recurrent_spec(layer)
     return None
 
 
-def recurrent_anatomy(layer: nn.Module) -> Anatomy:
+def recurrent_spec(layer: nn.Module) -> LayerSpec:
     """Stacked layers and directions share `hidden_size`, so each of them loses the same units."""
     inputs, outputs = [], []
     for name, weight in layer.named_parameters():
@@ -99,7 +99,7 @@ def recurrent_anatomy(layer: nn.Module) -> Anatomy:
         if weight.ndim == 2:
             first = name.removesuffix("_reverse") in ("weight_ih", "weight_ih_l0")
             (inputs if first else outputs).append(Axis(name, 1, reads=True))
-    return Anatomy(
+    return LayerSpec(
         Units(layer, ("input_size",), tuple(inputs)),
         Units(layer, ("hidden_size",), tuple(outputs)),
         unit_dim=-1,

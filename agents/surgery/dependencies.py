@@ -10,8 +10,8 @@ NO_UNIT = 0
 """The label of a value that belongs to no unit. Units are positive, and obstacles negative."""
 
 
-class Ties:
-    """Ties units to one another, and to obstacles: the reasons why a unit can't be removed."""
+class DependencyGraph:
+    """Couples units to one another, and to obstacles: the reasons why a unit can't be removed."""
 
     def __init__(self, obstacles: Iterable[str] = ()) -> None:
         self.obstacles = {reason: -1 - place for place, reason in enumerate(obstacles)}
@@ -25,9 +25,9 @@ class Ties:
     def reason(self, obstacle: int) -> str:
         return list(self.obstacles)[-1 - obstacle]
 
-    def tie(self, first: Tensor, second: Tensor) -> None:
-        """Tie two label tensors element by element. They broadcast."""
-        first, second = torch.broadcast_tensors(condensed(first), condensed(second))
+    def couple(self, first: Tensor, second: Tensor) -> None:
+        """Couple two label tensors element by element. They broadcast."""
+        first, second = torch.broadcast_tensors(unbroadcast(first), unbroadcast(second))
         labelled = (first != NO_UNIT) & (second != NO_UNIT)
         for a, b in set(zip(first[labelled].tolist(), second[labelled].tolist(), strict=True)):
             for unit, other in ((a, b), (b, a)):
@@ -35,10 +35,10 @@ class Ties:
                     self.neighbours[unit].add(other)
 
     def block(self, labels: Tensor, reason: str) -> None:
-        self.tie(labels, self.obstacle(reason))
+        self.couple(labels, self.obstacle(reason))
 
     def reach(self, units: Iterable[int]) -> Iterator[int]:
-        """`units` and all that is tied to them, nearest first."""
+        """`units` and all that is coupled to them, nearest first."""
         queue = list(units)
         seen = set(queue)
         for label in queue:
@@ -47,8 +47,8 @@ class Ties:
             seen |= found
             queue += sorted(found)
 
-    def broken_in(self, other: "Ties", removed: set[int]) -> bool:
-        """Whether some unit that stays has lost, in `other`, something that it was tied to."""
+    def broken_in(self, other: "DependencyGraph", removed: set[int]) -> bool:
+        """Whether some unit that stays has lost, in `other`, something that it was coupled to."""
         groups: dict[int, set[int]] = {}
         for unit, tied in self.neighbours.items():
             if unit not in groups:
@@ -59,7 +59,7 @@ class Ties:
         return False
 
 
-def condensed(labels: Tensor) -> Tensor:
+def unbroadcast(labels: Tensor) -> Tensor:
     """`labels` with length 1 along each dimension on which they do not vary."""
     for dim, length in enumerate(labels.shape):
         if length > 1:
