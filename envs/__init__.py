@@ -9,8 +9,16 @@ from .fly import FlyEnv
 from .registry import make_env, register_task
 from .task import Start, Step, Task
 
-__all__ = ["FlyEnv", "Start", "Step", "Task", "make_env", "plot_flights", "record_flights"]
-__all__ += ["register_task"]
+__all__ = [
+    "FlyEnv",
+    "Start",
+    "Step",
+    "Task",
+    "make_env",
+    "plot_flights",
+    "record_flights",
+    "register_task",
+]
 
 # Pickles and stored Gymnasium entry points name the files in which their classes then were.
 for _old in (

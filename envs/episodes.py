@@ -27,16 +27,16 @@ _SMALLEST_POOL = 64
 _STATE_FORMAT = 1
 _TRIAL_ENVS, _TRIAL_STEPS, _TRIAL_ROWS = 32, 304, 512  # long enough to reach the time limits
 
-# Whether `starts` may use parts of the task's kernel. It may only when a step renews the pool, so
+# The task whose `starts` may use parts of its kernel. It is set only as a step renews the pool, so
 # that making an env compiles nothing, and a reseeded env has the very starts of a new one.
-kernel_serves = ContextVar("kernel_serves", default=False)
+proved_task: ContextVar[Task | None] = ContextVar("proved_task", default=None)
 
 
 class Episodes(FastPath):
     """`now` holds each env's state and observation. Its tensors are replaced, never changed."""
 
     _subject = property(attrgetter("_task"))
-    _settings = property(lambda self: cloudpickle.dumps(vars(self._task)))
+    _settings = property(lambda self: cloudpickle.dumps(self._task.__getstate__()))
     _plain = property(attrgetter("_task.step"))
     _kernel = property(attrgetter("_task.step_compiled"))
 
@@ -70,11 +70,11 @@ class Episodes(FastPath):
         self.now = Start(step.state, step.observation)
         self._pool_age += 1
         if self._pool_age == _STEPS_PER_POOL:
-            token = kernel_serves.set(has_kernel and self._reason is None)
+            token = proved_task.set(task if has_kernel and self._reason is None else None)
             try:
                 self._renew_pool()
             finally:
-                kernel_serves.reset(token)
+                proved_task.reset(token)
         return step
 
     def state_dict(self) -> dict[str, Any]:

@@ -45,7 +45,9 @@ def uses(kind: type, *methods: str) -> list[Use]:
 
 def watcher(instance: object, used: list[Use]) -> Callable[[], bool]:
     """A quick test that none of those has been replaced, and that `instance` has gained nothing."""
-    getters = []
+    getters, kind = [], type(instance)
+    # The class's own lookup sees a change to what it inherits.
+    used = [u for u in used if u[0] not in kind.__mro__[1:] or look_up(kind, u[1]) is not u[2]]
     for holder in {id(holder): holder for holder, _, _ in used}.values():
         getter = itemgetter if isinstance(holder, dict) else attrgetter
         getters.append((getter(*(name for each, name, _ in used if each is holder)), holder))

@@ -14,8 +14,13 @@ from .task import Task
 from .tasks import Fixation, Homing, Hover, Plume, PlumeMemory
 
 TASKS: dict[str, type[Task]] = {}
-_BUILT_IN = {"plume": Plume, "plume_memory": PlumeMemory}
-_BUILT_IN |= {"homing": Homing, "hover": Hover, "fixation": Fixation}
+_BUILT_IN = {
+    "plume": Plume,
+    "plume_memory": PlumeMemory,
+    "homing": Homing,
+    "hover": Hover,
+    "fixation": Fixation,
+}
 
 
 def register_task(name: str, task_class: type[Task]) -> None:
@@ -26,13 +31,12 @@ def register_task(name: str, task_class: type[Task]) -> None:
         raise ValueError(f"a task's name must be in lower case, like my_task, not {name!r}")
     if name in ("gym", "custom") or _BUILT_IN.get(name, task_class) is not task_class:
         raise ValueError(f"the name {name!r} is built in: choose another")
-    if name not in TASKS:
-        gymnasium.register(
-            f"sparsefly/{name.title().replace('_', '')}-v0",
-            entry_point=f"{__package__}.gym.tasks:GymTask",
-            vector_entry_point=f"{__package__}.gym.tasks:GymVectorTask",
-            kwargs={"task": name},
-        )
+    gymnasium.register(
+        f"sparsefly/{name.title().replace('_', '')}-v0",
+        entry_point=f"{__package__}.gym.tasks:GymTask",
+        vector_entry_point=f"{__package__}.gym.tasks:GymVectorTask",
+        kwargs={"task": name},
+    )
     TASKS[name] = task_class
 
 

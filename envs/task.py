@@ -165,7 +165,7 @@ def _adapters(kind: Any) -> dict[str, TypeAdapter[Any]]:
     types = {field.name: field.type for field in fields(kind)}
     hints = {name: t for name, t in types.items() if t in (int, bool) or get_origin(t) is Literal}
     for base in reversed(kind.__mro__):  # a subclass that only changes a default keeps the limits
-        with suppress(NameError):  # it has names that only a type checker knows
+        with suppress(Exception):  # such as a name that only a type checker knows
             for name, hint in inspect.get_annotations(base, eval_str=True).items():
                 if any(isinstance(note, FieldInfo) for note in getattr(hint, "__metadata__", ())):
                     hints[name] = hint

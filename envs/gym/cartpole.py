@@ -64,8 +64,9 @@ def _step(
 ) -> np.ndarray:  # fmt: skip
     """One Euler step (Barto et al. 1983). Returns terminated, truncated and success as rows."""
     flags = np.zeros((3, len(steps)), np.bool_)
-    if ((actions != 0) & (actions != 1)).any():
-        raise ValueError("the action must be 0 or 1")
+    for action in actions:
+        if action != 0 and action != 1:
+            raise ValueError("the action must be 0 or 1")
     for i in range(len(steps)):
         sin, cos, spin = math.sin(state[2, i]), math.cos(state[2, i]), state[3, i]
         drive = ((push if actions[i] else -push) + pole * length * spin**2 * sin) / mass

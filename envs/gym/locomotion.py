@@ -112,8 +112,8 @@ class Locomotion(Separate, FastPath):
         self._steps += 1
         observation[:] = seen = state[:, 1:]
         speed = (state[:, 0] - x_before) / self._seconds
-        reward = speed - body.control_cost * np.square(actions).sum(1)
-        fallen, success = np.zeros((2, len(state)), bool)
+        reward = speed - body.control_cost * np.vecdot(actions, actions)
+        fallen, success = np.zeros(len(state), bool), np.zeros(len(state), bool)
         if body.healthy_reward:
             healthy: Any = ((self._lowest < seen) & (seen < self._highest)).all(1)
             reward, fallen = reward + body.healthy_reward * healthy, ~healthy

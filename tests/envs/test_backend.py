@@ -344,6 +344,29 @@ def test_a_trial_runs_once_for_each_task_and_leaves_no_trace():
     assert torch.equal(torch.get_rng_state(), before)
 
 
+def test_tasks_whose_settings_are_in_slots_get_a_trial_each():
+    @dataclass(frozen=True, kw_only=True, slots=True)
+    class Slotted(FastWalk):
+        limits: list
+
+    assert reason(Slotted(limits=[9, 9])) is None
+    assert reason(Slotted(limits=[9, 8])) == "its kernel differs from step in truncated, by 1"
+
+
+def test_starts_use_the_kernel_only_while_it_serves(monkeypatch):
+    sizes, sense = [], plume_kernel.sense
+    env = make_env("plume", num_envs=2, seed=0)
+    run(env)  # compiles the step, which names the true `sense`
+    monkeypatch.setattr(plume_kernel, "sense", lambda *a: sizes.append(len(a[0])) or sense(*a))
+    env.reseed(0)
+    with listening(is_eager=True):
+        run(env, 64)
+    run(FlyEnv(Windy(), seed=0), 64)
+    assert sizes == []
+    run(env, 64)
+    assert sizes == [64]
+
+
 def test_envs_without_a_fast_path_report_nothing():
     for env in FlyEnv(Walk()), make_env("hover", device="meta"), make_env("Pendulum-v1"):
         env.raw_reset()

@@ -24,9 +24,8 @@ def step(
 ) -> None:  # fmt: skip
     for i in range(len(state)):
         state[i, m.DRIFT] = persistence * state[i, m.DRIFT] + jolt * noise[i, 0]
-        bearing = state[i, m.BEARING] + m.STEP_SECONDS * (
-            state[i, m.DRIFT] - max_yaw * action[i, 0]
-        )
+        slip = state[i, m.DRIFT] - max_yaw * action[i, 0]
+        bearing = state[i, m.BEARING] + m.STEP_SECONDS * slip
         bearing -= math.tau * np.rint(bearing / math.tau)
         for column in range(state.shape[1] - 1, m.BEARING, -1):
             state[i, column] = state[i, column - 1]

@@ -10,7 +10,7 @@ from ...backend import compiled, kernel_part
 from . import model as m
 from .bank import CELL, FRAMES, PUFF_GROWTH, PUFF_RADIUS, STEP_SECONDS, WIND_SPEED, Bank
 
-PLAIN_CRC = 0x3740B9E8  # of the plain code that this kernel was proved against
+PLAIN_CRC = 0x468A85ED  # of the plain code that this kernel was proved against
 _LANES = 16  # widening the run of puffs to a multiple of this spares the vector loop its slow tail
 
 

@@ -11,7 +11,7 @@ from pydantic import Field
 from torch import Tensor
 
 from ...drawing import draw_paths, mark_goal
-from ...episodes import kernel_serves
+from ...episodes import proved_task
 from ...task import Axes, Controller, Flight, Start, Step, Task
 from . import kernel
 from . import model as m
@@ -60,7 +60,7 @@ class Plume(Task, plain_crc=kernel.PLAIN_CRC):
                 place_along(state, bank, uniform)
             else:
                 place_by_quantile(state, bank, uniform, self.min_quantile, self.quantile_spread)
-        if kernel_serves.get():
+        if proved_task.get() is self:
             kernel.sense(state.numpy(), self._bank())
         else:
             for rows in state.split(256) if state.is_cpu else [state]:  # to stay in the cache
