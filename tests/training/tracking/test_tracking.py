@@ -3,10 +3,12 @@ import signal
 import socket
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from hypothesis import example, given
@@ -15,6 +17,7 @@ from run_cases import BATCH, forked, local_run, skip_pictures, small_trainer, tr
 
 from sparsefly.training import load_policy, read_metrics, send_run
 from sparsefly.training.runs.folder import read_json
+from sparsefly.training.tracking import spare_time
 from sparsefly.training.tracking.tracker import resolve_uri
 
 
@@ -237,25 +240,74 @@ def test_training_outlives_a_real_server_and_the_rest_is_sent_later(tmp_path, mo
         assert_model_acts_like_the_policy(read_json(folder / "summary.json"), folder, trainer)
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has an idle priority")
-def test_a_sender_that_gets_no_spare_time_is_replaced(tmp_path, monkeypatch):
-    skip_pictures(monkeypatch)
-    uri, folder = f"sqlite:///{tmp_path}/mlflow.db", tmp_path / "run"
-    run = local_run(small_trainer(), folder, tracking=uri)
-    loop = run.iterate(3 * BATCH)
-    next(loop)
-    first, core = run._tracker._process, {min(os.sched_getaffinity(0))}
-    wait_until(lambda: os.sched_getscheduler(first.pid) == os.SCHED_IDLE)
+@pytest.fixture
+def busy_machine():
+    """One core for this process and its children, which another program never leaves."""
+    if sys.platform != "linux":
+        pytest.skip("only Linux has an idle priority")
+    list(small_trainer().iterate(BATCH))  # or a sender starves while the kernels compile
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})
     with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
-        try:
-            for pid in (busy.pid, first.pid):
-                os.sched_setaffinity(pid, core)
-            wait_until(lambda: run._tracker._process is not first)
-        finally:
-            busy.kill()
-    wait_until(lambda: read_json(folder / "mlflow.json"))
-    assert os.sched_getscheduler(run._tracker._process.pid) == os.SCHED_OTHER
+        yield
+        busy.kill()
+    os.sched_setaffinity(0, cores)
+
+
+def begin_with_an_idle_sender(folder):
+    run = local_run(small_trainer(), folder / "run", tracking=f"sqlite:///{folder}/mlflow.db")
+    loop, sender = run.iterate(3 * BATCH), run._tracker._process
+    next(loop)
+    wait_until(lambda: os.sched_getscheduler(sender.pid) == os.SCHED_IDLE, 30)
+    return run, loop, sender
+
+
+def assert_arrived(folder, status):
+    client = client_of(f"sqlite:///{folder}/mlflow.db")
+    (run,) = client.search_runs([client.get_experiment_by_name("sparsefly").experiment_id])
+    assert run.info.status == status
+    assert_has_every_row_once(client, run.info.run_id, folder / "run")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_short", [False, True])
+def test_a_run_reaches_mlflow_on_a_busy_machine(tmp_path, monkeypatch, busy_machine, is_short):
+    skip_pictures(monkeypatch)
+    run, loop, starved = begin_with_an_idle_sender(tmp_path)
+    if not is_short:  # else it ends before the sender is seen to starve
+        wait_until(lambda: read_json(run.path / "mlflow.json").get("frames") == BATCH)
+        assert os.sched_getscheduler(run._tracker._process.pid) == os.SCHED_OTHER
     list(loop)
-    assert_has_every_row_once(client_of(uri), run.summary["mlflow_run_id"], folder)
-    assert client_of(uri).get_run(run.summary["mlflow_run_id"]).info.status == "FINISHED"
+    assert starved.returncode == -signal.SIGKILL
+    assert_arrived(tmp_path, "FINISHED")
+
+
+@pytest.mark.slow
+def test_a_killed_run_is_reported_on_a_busy_machine(tmp_path, busy_machine):
+    def work():
+        _run, _loop, sender = begin_with_an_idle_sender(tmp_path)
+        (tmp_path / "pid").write_text(str(sender.pid))
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    forked(work).join()
+    orphan = psutil.Process(int((tmp_path / "pid").read_text()))
+    with suppress(psutil.NoSuchProcess):
+        wait_until(lambda: orphan.status() == psutil.STATUS_ZOMBIE)
+    assert_arrived(tmp_path, "KILLED")
+
+
+@pytest.mark.parametrize(
+    ("states", "share", "starves"),
+    [
+        (["running"], 0.01, True),
+        (["running"], 0.2, False),
+        (["sleeping"], 0.0, False),
+        (["running"] * 4 + ["sleeping"], 0.01, False),
+    ],
+)
+def test_only_a_sender_that_wants_time_and_gets_none_starves(monkeypatch, states, share, starves):
+    naps, alarms, looks = [], [], iter([*states * 40, "zombie"])
+    monkeypatch.setattr(spare_time, "time", SimpleNamespace(sleep=naps.append))
+    process = SimpleNamespace(status=looks.__next__, cpu_times=lambda: (share * sum(naps), 0))
+    spare_time._watch(process, lambda: alarms.append(sum(naps)))
+    assert alarms == ([2.0] if starves else [])  # seconds, as the manual says
