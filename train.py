@@ -2,7 +2,7 @@
 
 import sys
 
-from sparsefly.training.cli import main
+from sparsefly.training import main
 
 if __name__ == "__main__":
     sys.exit(main(["train", *sys.argv[1:]]))

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .cli import main
     from .config.experiment import build_trainer, resolve
     from .evaluation import evaluate
     from .runs.folder import read_config, read_metrics
@@ -19,6 +20,7 @@ _MODULES = {
     "build_trainer": "config.experiment",
     "evaluate": "evaluation",
     "load_policy": "runs.policy_file",
+    "main": "cli",
     "read_config": "runs.folder",
     "read_metrics": "runs.folder",
     "resolve": "config.experiment",
@@ -31,6 +33,7 @@ __all__ = [
     "build_trainer",
     "evaluate",
     "load_policy",
+    "main",
     "read_config",
     "read_metrics",
     "resolve",

@@ -1,2 +1,4 @@
+# @package _global_
 # In this process, without per-step overhead
-kind: fast
+collector:
+  kind: fast

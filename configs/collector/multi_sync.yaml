@@ -1,2 +1,4 @@
+# @package _global_
 # TorchRL's MultiSyncCollector, in collector.workers processes
-kind: multi_sync
+collector:
+  kind: multi_sync

@@ -1,2 +1,4 @@
+# @package _global_
 # TorchRL's RayCollector, on a local Ray or at collector.address
-kind: ray
+collector:
+  kind: ray

@@ -1,2 +1,4 @@
+# @package _global_
 # TorchRL's Collector
-kind: sync
+collector:
+  kind: sync

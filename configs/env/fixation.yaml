@@ -1,2 +1,4 @@
+# @package _global_
 # Turn towards a drifting bar
-name: fixation
+env:
+  name: fixation

@@ -1,2 +1,4 @@
+# @package _global_
 # Any Gymnasium task, named by env.id
-name: gym
+env:
+  name: gym

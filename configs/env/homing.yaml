@@ -1,2 +1,4 @@
+# @package _global_
 # Return to an unmarked start
-name: homing
+env:
+  name: homing

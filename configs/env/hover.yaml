@@ -1,2 +1,4 @@
+# @package _global_
 # Stay upright and in place through gusts
-name: hover
+env:
+  name: hover

@@ -1,2 +1,4 @@
+# @package _global_
 # Find the source of an odour
-name: plume
+env:
+  name: plume

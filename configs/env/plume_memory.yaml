@@ -1,2 +1,4 @@
+# @package _global_
 # The same with three senses only, which needs memory
-name: plume_memory
+env:
+  name: plume_memory

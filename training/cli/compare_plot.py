@@ -53,8 +53,9 @@ def plot_comparison(
         if known := [curve for curve in curves[name] if len(curve.frames)]:
             frames, values = aligned(known)
             learning.plot(frames, interquartile_mean(values), color=colour, linestyle=dashes)
-            bounds = bootstrap_bounds(values, interquartile_mean)
-            learning.fill_between(frames, *bounds, color=colour, alpha=0.18, linewidth=0)
+            if len(values) > 1:
+                bounds = bootstrap_bounds(values, interquartile_mean)
+                learning.fill_between(frames, *bounds, color=colour, alpha=0.18, linewidth=0)
         value, low, high = estimates[name]
         final.plot(scores[name], [row] * len(scores[name]), "|", color=colour, markersize=9)
         if low is not None:

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from ...agents.checks import check_count
 from ...agents.connectome import lesion, lesioned_ids, random_lesion
 from ...agents.networks.build import action_family, observation_shape
 from ...envs.base import BatchedEnv
@@ -16,17 +15,19 @@ from ..config.experiment import build_env
 from ..config.memory import check_needs, evaluation_bytes
 from ..config.overrides import requested
 from ..config.resolve import Config, saved_config
+from ..config.settings import Seed
+from ..config.values import convert
 from ..evaluation import Evaluation, evaluate
 from ..runs.policy_file import load_policy
 from .film import film_flight, film_gym
-from .intervals import Estimate, bootstrap, mean, proportion
+from .intervals import Estimate, bootstrap, proportion
 from .tables import format_table
 
 _RANDOM_LESIONS = 5
 
 
 def main(options: Namespace) -> int:
-    check_count("--seed", options.seed, 0)
+    convert("--seed", options.seed, Seed)
     if options.gif is not None and options.gif.suffix.lower() != ".gif":
         raise ValueError(f"--gif needs a name that ends in .gif, not {options.gif}")
     config = _config(options)
@@ -87,8 +88,8 @@ def _scores(evaluations: list[Evaluation]) -> dict[str, Any]:
 
     def estimate(samples: list[Any], of_outcomes: bool = False) -> Estimate:
         if len(samples) > 1:
-            return bootstrap(np.mean(samples, axis=1), mean)
-        return proportion(samples[0]) if of_outcomes else bootstrap(samples[0], mean)
+            return bootstrap(np.mean(samples, axis=1), np.mean)
+        return proportion(samples[0]) if of_outcomes else bootstrap(samples[0], np.mean)
 
     successes = [each.successes for each in evaluations]
     return {

@@ -6,8 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import stats
 
-_BATCHES, _RESAMPLES_A_BATCH = 40, 50
-
 
 class Estimate(NamedTuple):
     """The interval is None where one sample leaves it unknown."""
@@ -22,28 +20,20 @@ class Estimate(NamedTuple):
         return f"{self.value:{spec}} [{self.low:{spec}}, {self.high:{spec}}]"
 
 
-def interquartile_mean(samples: np.ndarray) -> Any:
-    """The mean of the middle half along the first axis, as in Agarwal et al. (2021)."""
-    return stats.trim_mean(samples, 0.25, axis=0)
+def interquartile_mean(samples: np.ndarray, axis: int = 0) -> Any:
+    """The mean of the middle half, as in Agarwal et al. (2021)."""
+    return stats.trim_mean(samples, 0.25, axis=axis)
 
 
-def mean(samples: np.ndarray) -> Any:
-    return samples.mean(0)
+def bootstrap_bounds(samples: np.ndarray, statistic: Callable[..., Any]) -> Any:
+    """The percentile interval of a statistic along the first axis, for two samples or more."""
+    options = {"n_resamples": 2000, "batch": 50, "method": "percentile", "rng": 0}
+    return stats.bootstrap((samples,), statistic, **options).confidence_interval
 
 
-def bootstrap_bounds(samples: np.ndarray, statistic: Callable[[np.ndarray], Any]) -> np.ndarray:
-    """The percentile interval of a statistic along the first axis, as [low or high, ...]."""
-    generator, count = np.random.default_rng(0), len(samples)
-    picks = (generator.integers(count, size=(count, _RESAMPLES_A_BATCH)) for _ in range(_BATCHES))
-    draws = np.concatenate([statistic(samples[pick]) for pick in picks])
-    return np.quantile(draws, [0.025, 0.975], axis=0)
-
-
-def bootstrap(samples: np.ndarray, statistic: Callable[[np.ndarray], Any]) -> Estimate:
-    if len(samples) < 2:
-        return Estimate(float(statistic(samples)), None, None)
-    low, high = bootstrap_bounds(samples, statistic).tolist()
-    return Estimate(float(statistic(samples)), low, high)
+def bootstrap(samples: np.ndarray, statistic: Callable[..., Any]) -> Estimate:
+    bounds = map(float, bootstrap_bounds(samples, statistic)) if len(samples) > 1 else (None, None)
+    return Estimate(float(statistic(samples)), *bounds)
 
 
 def proportion(outcomes: np.ndarray) -> Estimate:

@@ -9,7 +9,9 @@ from contextlib import suppress
 from functools import partial
 from itertools import count
 from pathlib import Path
+from typing import Any
 
+from ...envs.registry import TASKS
 from ..config.experiment import build_trainer
 from ..config.files import user_path
 from ..config.resolve import Config, resolve
@@ -133,7 +135,7 @@ def _sweep(configs: dict[str, Config], launcher: list[str], traceback: bool) -> 
             config["run_dir"] = str(folder / _file_name(label))
         if config["resume"] is None:
             config["tracking"].setdefault("tags", {}).setdefault("sweep", folder.resolve().name)
-        jobs.append(partial(_job, config, label, traceback))
+        jobs.append(partial(_job, config, label, traceback, dict(TASKS)))
     try:
         statuses = launch(jobs, folder, launcher)
     finally:
@@ -147,8 +149,9 @@ def _sweep(configs: dict[str, Config], launcher: list[str], traceback: bool) -> 
     return FAILED if failed else 0
 
 
-def _job(config: Config, label: str, traceback: bool) -> int:
+def _job(config: Config, label: str, traceback: bool, tasks: dict[str, Any]) -> int:
     """One job's bad setting or fault does not stop the others."""
+    TASKS.update(tasks)  # a launcher's process has not run the script that registered them
     try:
         _train(config, label)
     except Exception as error:

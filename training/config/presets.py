@@ -1,12 +1,15 @@
-"""The packaged presets and tuned settings. Listing them needs neither torch nor Hydra."""
+"""Presets, tuned settings and the files that build on them. Listing them needs no Hydra."""
 
+from collections.abc import Mapping
 from functools import cache
-from importlib.resources import files
-from typing import Any
+from pathlib import Path
 
-from .files import Flat, flatten, parse_yaml
+import yaml
 
-_CONFIGS = "sparsefly.configs"
+from ... import configs
+from .files import Flat, flatten, parse_yaml, read_yaml
+
+_CONFIGS = Path(configs.__file__).parent
 
 GROUPS = {"agent": "agent.name", "env": "env.name", "collector": "collector.kind"}
 """For each group of presets, the key that records the choice."""
@@ -24,13 +27,38 @@ def presets(group: str) -> dict[str, str]:
 
 @cache
 def default_presets() -> dict[str, str]:
-    entries = parse_yaml(files(_CONFIGS).joinpath("config.yaml").read_text("utf-8"))["defaults"]
+    entries = yaml.safe_load((_CONFIGS / "config.yaml").read_bytes())["defaults"]
     return {group: name for entry in entries for group, name in entry.items()}
 
 
-def compose_presets(choices: dict[str, str]) -> Flat:
-    """What the presets set, given a choice from `presets` for each group."""
-    return dict(_composed(tuple(f"{group}={name}" for group, name in choices.items())))
+def preset_settings(group: str, name: str) -> Flat:
+    """A task that a user has registered has no file, and needs none."""
+    own = read_with_defaults(_CONFIGS / group / f"{name}.yaml") if name in presets(group) else {}
+    return own | {GROUPS[group]: name}
+
+
+def read_with_defaults(path: Path, including: tuple[Path, ...] = ()) -> Flat:
+    """A file's settings, above those of the presets and files in its `defaults` list.
+
+    Hydra can't do this: it reads only UTF-8 files named *.yaml, and only below its search path.
+    """
+    named = (path, Path(f"{path}.yaml"), Path(f"{path}.yml"))
+    path = next((each for each in named if each.exists() and not each.is_dir()), path)
+    if path.resolve() in including:
+        raise ValueError(f"{path} includes itself through its defaults")
+    own, settings = read_yaml(path), {}
+    defaults = own.pop("defaults", None) or []
+    for entry in defaults if isinstance(defaults, list) else [defaults]:
+        if isinstance(entry, Mapping):
+            # Hydra writes a choice of preset as "override /agent: ppo".
+            settings |= {str(k).removeprefix("override ").lstrip("/"): v for k, v in entry.items()}
+        elif entry not in ("_self_", "config", "/config"):
+            settings |= read_with_defaults(path.parent / str(entry), (*including, path.resolve()))
+    return {
+        GROUPS.get(key, key): value
+        for key, value in (*settings.items(), *own.items())
+        if value is not None or key not in GROUPS
+    }
 
 
 def tuned_settings(chosen: Flat) -> Flat:
@@ -39,7 +67,7 @@ def tuned_settings(chosen: Flat) -> Flat:
     names = [task, chosen.get("env.id")] if task == "gym" else [task]
     settings: Flat = {}
     for name in names:
-        sections: dict[str, Any] = parse_yaml(tuned.get(str(name), ""))
+        sections = parse_yaml(tuned.get(str(name), ""))
         for section in _matching_sections(chosen):
             settings |= flatten(sections.get(section) or {})
     return settings
@@ -61,29 +89,6 @@ def _matching_sections(chosen: Flat) -> list[str]:
     return [section for section, matches in applies.items() if matches]
 
 
-@cache
-def _composed(overrides: tuple[str, ...]) -> Flat:
-    from hydra import compose, initialize_config_module
-    from hydra.core.global_hydra import GlobalHydra
-    from omegaconf import OmegaConf
-
-    # The caller may be a Hydra application itself.
-    holder = GlobalHydra.instance()
-    callers, holder.hydra = holder.hydra, None
-    try:
-        with initialize_config_module(_CONFIGS, version_base="1.3"):
-            content: Any = OmegaConf.to_container(compose("config", list(overrides)))
-    finally:
-        GlobalHydra.instance().hydra = callers
-    return flatten(content)
-
-
 def _folder(name: str) -> dict[str, str]:
     """The text of each file by its name, so that no path is ever built from a user's words."""
-    folder = files(_CONFIGS).joinpath(name)
-    entries = sorted(folder.iterdir(), key=lambda entry: entry.name) if folder.is_dir() else []
-    return {
-        entry.name.removesuffix(".yaml"): entry.read_text("utf-8")
-        for entry in entries
-        if entry.name.endswith(".yaml")
-    }
+    return {path.stem: path.read_text("utf-8") for path in sorted(_CONFIGS.glob(f"{name}/*.yaml"))}

@@ -8,19 +8,16 @@ from typing import Any
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from ...agents.checks import check_count, check_number
-from ...agents.masks.allocation import check_sparsity
 from ..runs.folder import MLFLOW_LINK, StrPath, read_config
 from .files import INCIDENTAL, OPEN_SECTIONS, Flat, flatten, is_incidental, nest, user_path
 from .overrides import requested
-from .presets import GROUPS, compose_presets, default_presets, presets, tuned_settings
-from .settings import VARIANTS, Settings, choice_of, settings_for
+from .presets import GROUPS, default_presets, preset_settings, presets, tuned_settings
+from .settings import Settings, all_variants, choice_of, settings_for
 from .values import Typed, convert
 
 Config = dict[str, Any]
 
 _ABBREVIATIONS = {"lr": "learning_rate"}
-_MOST_THREADS = 1024
 
 
 def resolve(overrides: Sequence[str]) -> Config:
@@ -28,8 +25,9 @@ def resolve(overrides: Sequence[str]) -> Config:
     asked = requested(overrides)
     if (folder := convert("resume", asked.get("resume"), str | None)) is not None:
         return nest(_resumed(folder, asked))
-    choices = {group: _preset(group, asked) for group in GROUPS}
-    chosen = compose_presets(choices) | {GROUPS[group]: name for group, name in choices.items()}
+    chosen: Flat = {}
+    for group in GROUPS:
+        chosen |= preset_settings(group, _preset(group, asked))
     # Which tuned sections apply follows from what the user and the presets have chosen.
     known = {key: value for key, value in asked.items() if not _refers(value)}
     tuned = tuned_settings(_complete(chosen, known))
@@ -52,9 +50,10 @@ def saved_config(run_dir: StrPath, asked: Flat) -> Config:
 
 def _preset(group: str, asked: Flat) -> str:
     name = asked.get(GROUPS[group], default_presets()[group])
-    if group == "env" and re.search(r"-v\d+$", str(name)):
+    names = all_variants()["env.name"] if group == "env" else presets(group)
+    if group == "env" and name not in names and re.search(r"-v\d+$", str(name)):
         raise ValueError(f"unknown env {name!r}: for a Gymnasium task, write env=gym env.id={name}")
-    return convert(group, name, choice_of(presets(group)))
+    return convert(group, name, choice_of(names))
 
 
 def _complete(base: Flat, asked: Flat) -> Flat:
@@ -62,7 +61,7 @@ def _complete(base: Flat, asked: Flat) -> Flat:
     given = base | asked
     variants = {
         key: convert(key, given.get(key, names[0]), choice_of(names))
-        for key, names in VARIANTS.items()
+        for key, names in all_variants().items()
     }
     settings = settings_for(variants)
     kinds = {key: setting.kind for key, setting in settings.items()}
@@ -76,7 +75,6 @@ def _complete(base: Flat, asked: Flat) -> Flat:
     late = {key: value for key, value in asked.items() if key in kinds and _refers(value)}
     flat = {key: convert(key, given[key], kind) for key, kind in kinds.items() if key not in late}
     flat |= {key: convert(key, _looked_up(key, late[key], flat), kinds[key]) for key in late}
-    check_sparsity(flat["sparsity"])
     return {key: flat[key] for key in kinds}
 
 
@@ -124,7 +122,7 @@ def _unknown(key: str, variants: dict[str, str], settings: Settings) -> str:
 
 
 def _variants_with(key: str, variants: dict[str, str]) -> Iterator[str]:
-    for selector, names in VARIANTS.items():
+    for selector, names in all_variants().items():
         for name in names:
             other = variants | {selector: name}
             if key in settings_for(other) or _open_kind(key, other):
@@ -132,14 +130,6 @@ def _variants_with(key: str, variants: dict[str, str]) -> Iterator[str]:
 
 
 def _check_together(flat: Flat, asked: Flat) -> None:
-    for key in ("total_frames", "frames_per_batch", "env.num_envs"):
-        check_count(key, flat[key])
-    if flat["threads"] is not None:
-        check_number("threads", flat["threads"], 1, _MOST_THREADS)
-    if not 0 <= flat["seed"] < 2**63:
-        raise ValueError(f"seed must be from 0 to 2**63 - 1, not {flat['seed']}")
-    if not re.fullmatch(r"auto|(cpu|cuda)(:\d+)?", flat["device"]):
-        raise ValueError(f"unknown device {flat['device']!r}: choose auto, cpu, cuda or cuda:N")
     if flat["run_dir"] == "":
         raise ValueError("run_dir must name a folder")
     user_path(flat["run_dir"] or "")

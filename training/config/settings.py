@@ -1,14 +1,19 @@
 """The keys of a config, with their types and defaults, as read from the Python signatures."""
 
 import inspect
+import math
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from functools import cache
-from typing import Any, Literal, NamedTuple, get_type_hints
+from typing import Annotated, Any, Literal, NamedTuple, get_type_hints
+
+from pydantic import Field
 
 from ...agents import PPO, SET, TRPO, GradualPruning, OnlineActorCritic, RigL, UnitPruning
+from ...agents.checks import Count, Natural
 from ...agents.connectome import make_connectome_actor
 from ...agents.connectome.reader import File
+from ...agents.masks.allocation import Sparsity
 from ...agents.masks.layers import MaskedLinear
 from ...agents.masks.sparse_choice import Execution
 from ...agents.networks.build import make_actor, make_critic
@@ -20,16 +25,14 @@ from ..trainer import Trainer
 ALGORITHMS: dict[str, Any] = {"ppo": PPO, "trpo": TRPO, "online_ac": OnlineActorCritic}
 PRUNING: dict[str, Any] = {"none": Schedule, "gradual": GradualPruning, "set": SET, "rigl": RigL}
 
-VARIANTS: dict[str, tuple[str, ...]] = {
-    "agent.algorithm": tuple(ALGORITHMS),
-    "env.name": (*TASKS, "gym"),
-    "actor.kind": ("standard", "connectome"),
-    "pruning.method": tuple(PRUNING),
-}
-"""The keys that decide which other keys there are. The first choice is the default."""
-
 TRAINER_KEYS = ("frames_per_batch", "backend")
 """The trainer's arguments that are keys at the top level, and not under `collector`."""
+
+Seed = Annotated[Natural, Field(lt=2**63, description="a whole number from 0 to 2**63 - 1")]
+_Unbounded = Annotated[float, Field(allow_inf_nan=True)]
+_Device = Annotated[
+    str, Field(pattern=r"^(auto|(cpu|cuda)(:\d+)?)$", description="auto, cpu, cuda or cuda:N")
+]
 
 
 class Setting(NamedTuple):
@@ -44,24 +47,35 @@ Settings = dict[str, Setting]
 class _Experiment:
     """The settings that only the command line has."""
 
-    total_frames: int = 1_000_000
-    seed: int = 0
-    device: str = "auto"
-    threads: int | None = None
+    total_frames: Count = 1_000_000
+    seed: Seed = 0
+    device: _Device = "auto"
+    threads: Annotated[Count, Field(le=1024)] | None = None
     run_dir: str | None = None
     resume: str | None = None
 
 
+def all_variants() -> dict[str, tuple[str, ...]]:
+    """The keys that decide which other keys there are. The first choice is the default."""
+    return {
+        "agent.algorithm": tuple(ALGORITHMS),
+        "env.name": (*TASKS, "gym"),  # a user may have added to them
+        "actor.kind": ("standard", "connectome"),
+        "pruning.method": tuple(PRUNING),
+    }
+
+
 def settings_for(variants: dict[str, str]) -> Settings:
-    """Every valid key, given a choice for each of `VARIANTS`."""
+    """Every valid key, given a choice for each of `all_variants`."""
     pruning, trainer = keywords(PRUNING[variants["pruning.method"]]), keywords(Trainer)
     run = keywords(Run, but=("config", "tags", "resume"))
+    sparsity = pruning.pop("sparsity", keywords(make_actor)["sparsity"])
     settings = {
         **keywords(_Experiment),
         **{key: trainer.pop(key) for key in TRAINER_KEYS if key in trainer},
-        "sparsity": pruning.pop("sparsity", keywords(make_actor)["sparsity"]),
+        "sparsity": Setting(Sparsity, sparsity.default),
         "agent.name": Setting(str, None),
-        **{key: Setting(choice_of(names), names[0]) for key, names in VARIANTS.items()},
+        **{key: Setting(choice_of(names), names[0]) for key, names in all_variants().items()},
         **_under("agent", keywords(ALGORITHMS[variants["agent.algorithm"]], but=("penalties",))),
         **_actor_settings(variants["actor.kind"]),
         **_under("critic", keywords(make_critic, but=("sparsity",))),
@@ -84,18 +98,22 @@ def choice_of(names: Collection[str]) -> Any:
 
 
 def keywords(function: Callable[..., Any], *, but: Collection[str] = ()) -> Settings:
-    """The parameters of a function or class that have a default."""
+    """The parameters of a function or class whose default is plain data."""
     return {name: setting for name, setting in _keywords(function).items() if name not in but}
 
 
 @cache
 def _keywords(function: Callable[..., Any]) -> Settings:
     is_made_by_init = isinstance(function, type) and not is_dataclass(function)
-    hints = get_type_hints(function.__init__ if is_made_by_init else function)
+    hints = get_type_hints(function.__init__ if is_made_by_init else function, include_extras=True)
+    defaults = {name: each.default for name, each in inspect.signature(function).parameters.items()}
+    for field in fields(function) if is_dataclass(function) else ():
+        if field.init and callable(field.default_factory):
+            defaults[field.name] = field.default_factory()
     return {
-        name: Setting(hints[name], parameter.default)
-        for name, parameter in inspect.signature(function).parameters.items()
-        if parameter.default is not parameter.empty
+        name: Setting(_Unbounded if default == math.inf else hints[name], default)
+        for name, default in defaults.items()
+        if isinstance(default, int | float | str | list | tuple | None)
     }
 
 
@@ -112,7 +130,9 @@ def _actor_settings(kind: str) -> Settings:
 
 def _env_settings(name: str) -> Settings:
     own = {"id": Setting(str | None, None)} if name == "gym" else keywords(TASKS[name])
-    return _under("env", {"num_envs": keywords(make_env)["num_envs"], **own})
+    return _under(
+        "env", {"num_envs": Setting(Count, keywords(make_env)["num_envs"].default), **own}
+    )
 
 
 def _under(section: str, settings: Settings) -> Settings:

@@ -1,23 +1,28 @@
-"""Turns what a user typed or wrote into a value of the annotated type, or refuses it."""
+"""Checks what a user typed or wrote against a key's annotation, with pydantic."""
 
-import math
 import os
-import sys
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from difflib import get_close_matches
+from functools import cache
 from types import NoneType, UnionType
-from typing import Any, Literal, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
+from pydantic import ConfigDict, TypeAdapter, ValidationError
 
+from ...agents.checks import _wanted
 from .files import parse_yaml, user_path
 
-_NAMES = {bool: "true or false", int: "a whole number", float: "a finite number", str: "text"}
-_NONE = ("none", "None")
 _PARSER = OverridesParser.create()
+# Strict, or `seed: yes` would be 1.
+_RULES = ConfigDict(strict=True, allow_inf_nan=False, arbitrary_types_allowed=True)
+_WORDS = {"None": "null", "a bool": "true or false", "a PathLike": "a path"}
+_WORDS |= {"a number": "a finite number"}
 
 
 def parse_value(text: str) -> Override:
@@ -32,58 +37,35 @@ class Typed:
 
     def parsed(self) -> Any:
         """The value by Hydra's grammar. What that can't read, such as accents, stays text."""
-        try:
+        with suppress(HydraException):
             override = parse_value(self.text)
             return self.text if override.is_sweep_override() else override.value()
-        except HydraException:
-            pass
-        try:
+        with suppress(ValueError):
             return parse_yaml(self.text) if self.text.startswith(("[", "{")) else self.text
-        except ValueError:
-            return self.text
+        return self.text
 
     def unquoted(self) -> str:
         is_quoted = len(self.text) > 1 and self.text[0] == self.text[-1] and self.text[0] in "'\""
         return str(self.parsed()) if is_quoted else self.text
 
 
-class _Mismatch(Exception):
-    pass
-
-
 def convert(key: str, value: Any, kind: Any) -> Any:
     """`value` as plain data of the type `kind`. Paths become absolute."""
-    shown = value.text if isinstance(value, Typed) else value
     options = _options(kind)
-    if isinstance(value, Typed):
-        parsed = value.parsed()
-        is_text = str in options and not {int, float} & set(options)
-        keeps = parsed is None or (isinstance(parsed, list) and any(map(_is_list, options)))
-        value = value.unquoted() if is_text and not keeps else parsed
-    try:
-        return _converted(value, kind)
-    except _Mismatch:
-        choices = [c for option in options if _is_literal(option) for c in get_args(option)]
-        hint = did_you_mean(str(shown), map(str, choices))
-        if isinstance(shown, str) and "," in shown and not shown.startswith("["):
-            hint = ". Put a list in brackets, or add -m to sweep"
-        raise ValueError(f"{key} must be {describe(kind)}, not {shown!r}{hint}") from None
-
-
-def describe(kind: Any) -> str:
-    words = []
-    for option in _options(kind):
-        if _is_literal(option):
-            words += map(str, get_args(option))
-        elif _is_list(option):
-            words.append(f"a list (each {describe(get_args(option)[0])})")
-        elif option is NoneType:
-            words.append("null")
-        elif option is Any:
-            words.append("plain data")
-        elif option in _NAMES:
-            words.append(_NAMES[option])
-    return " or ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+    types = {get_origin(option) or option for option in options}
+    for reading in _readings(value, types):
+        with suppress(ValidationError):
+            found = _plain(_adapter(kind).validate_python(reading))
+            # Where any iterable will do, pydantic takes a mapping for its keys.
+            if not isinstance(found, list) or found == _plain(reading):
+                return _absolute(found) if os.PathLike in types else found
+    shown = value.text if isinstance(value, Typed) else value
+    choices = [str(c) for each in options if get_origin(each) is Literal for c in get_args(each)]
+    hint = did_you_mean(str(shown), choices)
+    if isinstance(shown, str) and "," in shown and not shown.startswith("["):
+        hint = ". Put a list in brackets, or add -m to sweep"
+    wanted = re.sub("|".join(_WORDS), lambda words: _WORDS[words[0]], _wanted(kind))
+    raise ValueError(f"{key} must be {wanted}, not {shown!r}{hint}")
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
@@ -91,61 +73,44 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     return f". Did you mean {close[0]}?" if close else ""
 
 
-def _converted(value: Any, kind: Any) -> Any:
-    options = _options(kind)
-    if NoneType in options and (value is None or (str not in options and value in _NONE)):
-        return None
-    for option in options:
-        try:
-            result = _as(value, option)
-        except _Mismatch:
-            continue
-        # Absolute, so that a run resumes from any working directory.
-        is_path = isinstance(result, str) and any(get_origin(o) is os.PathLike for o in options)
-        return os.path.abspath(user_path(result)) if is_path else result
-    raise _Mismatch
+def _readings(value: Any, types: set[Any]) -> list[Any]:
+    """What `value` may mean: 1e6 may be a count, 8 the list [8], and null the choice "none"."""
+    if isinstance(value, Typed):
+        parsed, is_text = value.parsed(), str in types and not {int, float} & types
+        keeps = parsed is None or (isinstance(parsed, list) and {list, Sequence} & types)
+        value = value.unquoted() if is_text and not keeps else parsed
+    if value in ("none", "None") and NoneType in types and str not in types:
+        return [None]
+    if value is None and Literal in types:
+        return [None, "none"]
+    items = _whole(value if isinstance(value, list) else [value])
+    return [value, _whole(value), items, tuple(items)]
 
 
-def _as(value: Any, kind: Any) -> Any:
-    is_number = type(value) in (int, float) and abs(value) <= sys.float_info.max
-    if _is_literal(kind):
-        value = "none" if value is None else value
-        if value in get_args(kind):
-            return value
-    elif _is_list(kind):
-        items = value if isinstance(value, list | tuple) else [value]
-        return [_converted(item, get_args(kind)[0]) for item in items]
-    elif kind is Any:
-        return _plain(value)
-    elif type(value) is kind and kind in (bool, int, str):
-        return value
-    elif kind is float and is_number:
-        return float(value)
-    elif kind is int and is_number and value == int(value):
-        return int(value)
-    raise _Mismatch
+def _whole(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_whole, value))
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_plain(item) for item in value]
-    if not isinstance(value, bool | int | float | str | None):
-        raise _Mismatch
-    if isinstance(value, float) and math.isnan(value):
-        raise _Mismatch
-    return value
+    return list(map(_plain, value)) if isinstance(value, list | tuple | Iterator) else value
 
 
-def _options(kind: Any) -> tuple[Any, ...]:
-    return get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
+def _absolute(paths: Any) -> Any:
+    """So that a run resumes from any working directory."""
+    if isinstance(paths, list):
+        return list(map(_absolute, paths))
+    return paths if paths is None else os.path.abspath(user_path(paths))
 
 
-def _is_literal(kind: Any) -> bool:
-    return get_origin(kind) is Literal
+@cache
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(kind, config=_RULES)
 
 
-def _is_list(kind: Any) -> bool:
-    origin = get_origin(kind)
-    return isinstance(origin, type) and issubclass(origin, Iterable)
+def _options(kind: Any) -> list[Any]:
+    if get_origin(kind) is Annotated:
+        return _options(get_args(kind)[0])
+    is_union = get_origin(kind) in (Union, UnionType)
+    return [each for part in get_args(kind) for each in _options(part)] if is_union else [kind]

@@ -9,7 +9,7 @@ from PIL import Image
 from sparsefly.agents.connectome import lesion
 from sparsefly.envs import make_env
 from sparsefly.training import evaluate, load_policy
-from sparsefly.training.cli.intervals import bootstrap, mean, proportion
+from sparsefly.training.cli.intervals import bootstrap, proportion
 
 
 def test_it_repeats_the_final_evaluation(sparsefly, trained):
@@ -75,6 +75,6 @@ def test_intervals_match_their_textbook_forms():
     samples = np.random.default_rng(0).normal(size=400)
     half = 1.96 * samples.std() / 20
     expected = samples.mean() + np.array([0, -half, half])
-    assert bootstrap(samples, mean) == pytest.approx(expected, abs=0.1 * half)
+    assert bootstrap(samples, np.mean) == pytest.approx(expected, abs=0.1 * half)
     assert proportion(np.ones(20, bool)) == pytest.approx((1, 20 / (20 + 1.96**2), 1), abs=1e-4)
-    assert bootstrap(samples[:1], mean) == (samples[0], None, None)
+    assert bootstrap(samples[:1], np.mean) == (samples[0], None, None)

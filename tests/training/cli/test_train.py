@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import yaml
 
 from sparsefly.agents import PPO, GradualPruning, count_weights, make_actor, make_critic
 from sparsefly.envs import make_env
@@ -63,7 +64,7 @@ def test_help_lists_the_choices_without_importing_torch():
         assert f"\n  {name} " in result.stdout
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "yaml" in imported
-    assert not imported & {"torch", "numpy", "hydra", "mlflow"}
+    assert not imported & {"torch", "numpy", "hydra", "omegaconf", "pydantic", "mlflow"}
 
 
 def test_the_python_api_gives_the_same_run(trained):
@@ -276,6 +277,14 @@ def test_an_env_of_the_users_own(sparsefly, small, no_pictures, monkeypatch):
     assert broken.status == 1
     assert "the slide broke" in broken.err
     assert "Slide-v0" in broken.err
+
+
+def test_a_printed_config_gives_itself_back(sparsefly):
+    printed = sparsefly("train agent=connectome_ppo --cfg env=hover tracking.tags.day=2024-01-01")
+    Path("all.yaml").write_text(printed.out)
+    assert yaml.safe_load(printed.out)["env"]["name"] == "hover"
+    assert sparsefly("train -cd . -cn all --cfg job").out == printed.out
+    assert "overruled" in sparsefly("train config=all.yaml agent=trpo").err
 
 
 def test_a_sweep_runs_each_job_and_outlives_a_bad_one(sparsefly, small, trained, no_pictures):

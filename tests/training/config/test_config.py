@@ -1,23 +1,32 @@
 import codecs
 import inspect
+import re
 from itertools import product
 from pathlib import Path
 
 import pytest
-import yaml
+from hydra import compose, initialize_config_module
 from hypothesis import given
 from hypothesis import strategies as st
+from omegaconf import OmegaConf
 
 from sparsefly.agents import PPO, TRPO
 from sparsefly.training.cli.sweep import expand
 from sparsefly.training.config import presets
 from sparsefly.training.config.experiment import resolve
 from sparsefly.training.config.files import flatten, parse_yaml
-from sparsefly.training.config.settings import VARIANTS, settings_for
+from sparsefly.training.config.settings import all_variants, settings_for
+
+VARIANTS = all_variants()
 
 
 def flat(line=""):
     return flatten(resolve(line.split()))
+
+
+@pytest.fixture(autouse=True)
+def _in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture
@@ -31,6 +40,7 @@ def tuned(monkeypatch):
 @pytest.mark.parametrize(("name", "algorithm"), [("ppo", PPO), ("trpo", TRPO)])
 def test_keys_and_defaults_are_those_of_the_signature(tuned, name, algorithm):
     parameters = list(inspect.signature(algorithm).parameters.values())[2:]
+    parameters = [each for each in parameters if each.name != "penalties"]
     expected = {"name": name, "algorithm": name} | {p.name: p.default for p in parameters}
     assert resolve([f"agent={name}"])["agent"] == expected
 
@@ -158,7 +168,7 @@ def test_yaml_as_editors_save_it(name, data):
     ("data", "cause"),
     [
         (b"env:\n\twind: sparse", "line 2: YAML allows no tab"),
-        (b"seed: 1\nthreads: 1\nseed: 2", "line 3: 'seed' is a duplicate of the key on line 1"),
+        (b"seed: 1\nthreads: 1\nseed: 2", "line 3: found duplicate key seed"),
         (b"env.wind: sparse\nenv: {wind: mixed}", "env.wind is set twice"),
         (b"seed=1", "key: value"),
         (b"run_dir: \xe9t\xe9", "not UTF-8"),
@@ -177,12 +187,43 @@ def test_bad_yaml_names_the_cause(data, cause):
         resolve(["config=mine.yaml"])
 
 
-def test_a_printed_config_gives_itself_back(sparsefly):
-    printed = sparsefly("train agent=connectome_ppo --cfg env=hover tracking.tags.day=2024-01-01")
-    Path("all.yaml").write_text(printed.out)
-    assert yaml.safe_load(printed.out)["env"]["name"] == "hover"
-    assert sparsefly("train -cd . -cn all --cfg job").out == printed.out
-    assert "overruled" in sparsefly("train config=all.yaml agent=trpo").err
+@pytest.mark.parametrize("text", ["5e-1", ".5e0", "5.e-1", "0.05E1"])
+def test_yaml_reads_any_exponent_as_a_number(text):
+    Path("mine.yaml").write_text(f"sparsity: {text}")
+    assert flat("config=mine.yaml")["sparsity"] == 0.5
+
+
+@pytest.mark.parametrize("text", ["007", "010", "12:30", "1:30.5", "2024-01-01", "="])
+def test_yaml_leaves_names_times_and_dates_as_text(text):
+    Path("mine.yaml").write_text(f"run_dir: {text}")
+    assert flat("config=mine.yaml")["run_dir"] == text
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("seed=true", "seed must be a whole number from 0 to 2**63 - 1, not 'true'"),
+        ("total_frames=-1e6", "total_frames must be a whole number of at least 1, not '-1e6'"),
+        ("threads=2000", "threads must be a whole number of at least 1 and at most 1024, or null"),
+        ("device=cpu0", "device must be auto, cpu, cuda or cuda:N, not 'cpu0'"),
+        ("agent.decay=1", "agent.decay must be true or false, not '1'"),
+        ("actor.log_std=inf", "actor.log_std must be a finite number"),
+        ("actor.activation=relo", "actor.activation must be one of tanh, relu"),
+        ("agent=connectome_ppo connectome.types={a:1}", "connectome.types must be"),
+    ],
+)
+def test_a_refusal_names_the_key_and_what_it_takes(line, message):
+    with pytest.raises(ValueError, match=rf"\A{re.escape(message)}.*\Z"):
+        flat(line)
+
+
+def test_hydra_composes_the_presets_to_the_same_settings():
+    with initialize_config_module("sparsefly.configs", version_base="1.3"):
+        for agent in presets.presets("agent"):
+            line = f"agent={agent} env=hover collector=sync"
+            composed = flatten(OmegaConf.to_container(compose("config", line.split())))
+            assert composed.keys() >= {"agent.algorithm", "env.name", "collector.kind"}
+            assert composed.items() <= flat(line).items()
 
 
 def test_a_sweep_is_the_product_of_its_lists():
