@@ -2,6 +2,8 @@
 
 import sys
 
+from . import backends as _backends  # noqa: F401  (it becomes the default)
+from .algorithms.agent import Agent
 from .algorithms.losses import TRPOLoss
 from .algorithms.online import OnlineActorCritic
 from .algorithms.ppo import PPO
@@ -25,13 +27,14 @@ from .masks.sparse_linear import SparseLinear
 from .natural.fisher import Fisher
 from .natural.trust_region import TrustRegion
 from .networks.build import make_actor, make_critic
-from .schedules import SET, GradualPruning, RigL, UnitPruning
+from .schedules import SET, GradualPruning, RigL, Schedule, UnitPruning
 from .surgery import compact, remove_units, replace_module, resize_to
 
 __all__ = [
     "PPO",
     "SET",
     "TRPO",
+    "Agent",
     "Connectome",
     "DelayedOptimizer",
     "Fisher",
@@ -39,6 +42,7 @@ __all__ = [
     "LateFeedback",
     "OnlineActorCritic",
     "RigL",
+    "Schedule",
     "SparseLinear",
     "StepLearner",
     "TRPOLoss",

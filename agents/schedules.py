@@ -6,27 +6,21 @@ come, so a resumed run needs nothing from it.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
+from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torch.distributions import Normal
 
 from .algorithms.agent import Agent
-from .algorithms.rollout import (
-    Steps,
-    distribution,
-    is_built_in,
-    log_probabilities,
-    network_inputs,
-    values,
-    weighted_mean,
-)
-from .checks import check_number
+from .algorithms.losses import value_error
+from .algorithms.rollout import policy_weight, weighted_mean
+from .checks import Count, Share, checked
 from .masks.allocation import check_sparsity
 from .masks.census import count_weights
 from .masks.pruning import (
@@ -39,8 +33,9 @@ from .masks.pruning import (
     rewire,
 )
 from .masks.sensitivity import sensitivities
-from .natural.fisher import LinearizedFisher
+from .natural.fisher import policy_fisher
 from .natural.refit import refitted
+from .networks import adapter
 from .surgery.chain import hidden_sizes, network_of, shrink_network
 from .surgery.importance import importance_by_activation, importance_by_magnitude
 
@@ -56,54 +51,64 @@ class Change(NamedTuple):
     kept_state: dict[str, Tensor]
 
 
-@dataclass(frozen=True, kw_only=True)
 class Schedule(ABC):
-    """Acts on the actor, and with `critic` on the critic too. Times are shares of training."""
+    """Changes an agent between an update and the next rollout. Times are shares of training."""
+
+    def prepare(self, agent: Agent) -> None:  # noqa: B027
+        """Called once before training. It may refuse an agent that doesn't suit."""
+
+    def is_due(self, before: float, now: float) -> bool:
+        """Whether to act after the update that took training from `before` to `now`."""
+        return True
+
+    @abstractmethod
+    def apply(self, agent: Agent, before: float, now: float) -> Change | Mapping[str, float] | None:
+        """Make the change. Any figures that it returns are logged under `topology/`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sparsifying(Schedule):
+    """Acts on the actor, and with `critic` on the critic too."""
 
     critic: bool = False
 
     def prepare(self, agent: Agent) -> None:
-        """Refuse an agent that doesn't suit, and add masks before any worker copies the actor."""
         for model in self._models(agent):
             if not prunable(model):
                 raise ValueError(f"{type(self).__name__} found no layer that takes a mask")
-
-    @abstractmethod
-    def is_due(self, before: float, now: float) -> bool:
-        """Whether to act after the update that took training from `before` to `now`."""
-
-    @abstractmethod
-    def apply(self, agent: Agent, before: float, now: float) -> Change: ...
 
     def _models(self, agent: Agent) -> list[nn.Module]:
         return [agent.actor, agent.critic] if self.critic else [agent.actor]
 
 
 def _check_window(start: float, end: float) -> None:
-    check_number("start", start, 0, 1)
-    check_number("end", end, start, 1)
+    if end < start:
+        raise ValueError(f"end must be a number of at least {start:g} and at most 1, not {end!r}")
 
 
 def _crosses(interval: float, before: float, now: float) -> bool:
     return interval == 0 or math.floor(now / interval) > math.floor(before / interval)
 
 
-def _first_envs(steps: Steps) -> Steps:
-    """Whole sequences, of about as many frames as it takes to rank and refit weights."""
-    count = math.ceil(_FRAMES_TO_PRUNE_BY / len(steps["done"]))
-    return {key: value[:, :count] for key, value in steps.items()}
+def _latest(agent: Agent) -> TensorDictBase | None:
+    """None only while a lag holds back the first update."""
+    if agent.latest is None and not agent.lagging:
+        raise ValueError(
+            "this schedule needs a rollout: train first, with an agent that calls read"
+        )
+    return agent.latest
 
 
-def _refitted(agent: Agent, model: Any, steps: Steps) -> AbstractContextManager[None]:
+def _refitted(agent: Agent, model: Any, steps: TensorDictBase) -> AbstractContextManager[None]:
     if model is agent.critic:  # for which the KL is half the squared error
-        return refitted(model, lambda: Normal(values(model, steps), 1.0))
-    fisher = partial(LinearizedFisher.of_steps, model, steps, torch.ones_like(steps["weight"]))
-    policy = partial(distribution, model, steps)
-    return refitted(model, policy, fisher if is_built_in(model) else None)
+        return refitted(model, lambda: Normal(agent.value(steps), 1.0))
+    fisher = partial(policy_fisher, model, steps, torch.ones_like(policy_weight(steps)))
+    return refitted(model, partial(agent.distribution, steps), fisher)
 
 
+@checked
 @dataclass(frozen=True)
-class GradualPruning(Schedule):
+class GradualPruning(Sparsifying):
     """Prunes the smallest weights along a cubic curve, from `start` to `sparsity` at `end`.
 
     `scope` spreads the sparsity over the layers by "erk" or "uniform", or with "global" ranks all
@@ -114,9 +119,9 @@ class GradualPruning(Schedule):
     """
 
     sparsity: float = 0.9
-    start: float = field(default=0.2, kw_only=True)
-    end: float = field(default=0.8, kw_only=True)
-    interval: float = field(default=0.005, kw_only=True)
+    start: Share = field(default=0.2, kw_only=True)
+    end: Share = field(default=0.8, kw_only=True)
+    interval: Share = field(default=0.005, kw_only=True)
     scope: Scope = field(default="erk", kw_only=True)
     by: Literal["magnitude", "fisher"] = field(default="magnitude", kw_only=True)
     refit: bool = field(default=False, kw_only=True)
@@ -124,11 +129,6 @@ class GradualPruning(Schedule):
     def __post_init__(self) -> None:
         check_sparsity(self.sparsity)
         _check_window(self.start, self.end)
-        check_number("interval", self.interval, 0, 1)
-        if self.scope not in ("erk", "uniform", "global"):
-            raise ValueError(f"scope must be erk, uniform or global, not {self.scope!r}")
-        if self.by not in ("magnitude", "fisher"):
-            raise ValueError(f"by must be magnitude or fisher, not {self.by!r}")
 
     def is_due(self, before: float, now: float) -> bool:
         ends = before <= self.end <= now
@@ -137,34 +137,36 @@ class GradualPruning(Schedule):
     def apply(self, agent: Agent, before: float, now: float) -> Change:
         progress = 1.0 if now >= self.end else (now - self.start) / (self.end - self.start)
         sparsity = cubic_sparsity(self.sparsity, progress)
-        # With a lag, the first batches bring no update.
-        removed, steps = 0, _first_envs(agent.latest) if agent.latest else {}
+        removed, steps = 0, _latest(agent) if self.by == "fisher" or self.refit else None
+        if steps is not None:  # whole sequences, of about as many frames as it takes
+            steps = steps[: math.ceil(_FRAMES_TO_PRUNE_BY / steps.shape[1])]
         for model in self._models(agent):
-            results = partial(values if model is agent.critic else log_probabilities, model, steps)
-            scales = sensitivities(model, results) if self.by == "fisher" and steps else None
-            with _refitted(agent, model, steps) if self.refit and steps else nullcontext():
+            run, scales = adapter.value if model is agent.critic else adapter.log_prob, None
+            if self.by == "fisher" and steps is not None:
+                scales = sensitivities(model, partial(run, model, steps))
+            with (
+                _refitted(agent, model, steps)
+                if self.refit and steps is not None
+                else nullcontext()
+            ):
                 removed += prune_by_magnitude(
                     model, sparsity, self.scope, agent.optimizers, self.sparsity, scales
                 )
         return Change({"pruned_weights": removed}, {})
 
 
+@checked
 @dataclass(frozen=True, kw_only=True)
-class SET(Schedule):
+class SET(Sparsifying):
     """Every `interval`, moves the smallest active weights to random places (Mocanu et al. 2018).
 
     The share that moves falls from `fraction` to zero at `end`. The networks must start sparse,
     and each layer keeps its number of active weights.
     """
 
-    fraction: float = 0.3
-    end: float = 0.77
-    interval: float = 0.01
-
-    def __post_init__(self) -> None:
-        check_number("fraction", self.fraction, 0, 1)
-        check_number("end", self.end, 0, 1)
-        check_number("interval", self.interval, 0, 1)
+    fraction: Share = 0.3
+    end: Share = 0.77
+    interval: Share = 0.01
 
     def prepare(self, agent: Agent) -> None:
         super().prepare(agent)
@@ -188,44 +190,40 @@ class SET(Schedule):
         return torch.rand_like
 
 
+@checked
 @dataclass(frozen=True, kw_only=True)
 class RigL(SET):
     """Like `SET`, but grows where the latest rollout's gradient is largest (Evci et al. 2020)."""
 
     def _growth_score(self, agent: Agent, model: nn.Module) -> Any:
-        steps = agent.latest
-        if steps is None:  # with a lag, the first batches bring no update
+        if (steps := _latest(agent)) is None:
             return torch.rand_like
 
         def loss() -> Tensor:
             if model is agent.critic:
-                return (values(model, steps) - steps["target"]).square().mean()
-            gain = log_probabilities(model, steps) * steps["advantage"]
-            return weighted_mean(gain, steps["weight"])
+                return value_error(model, steps)
+            gain = adapter.log_prob(model, steps) * steps["advantage"].squeeze(-1)
+            return weighted_mean(gain, policy_weight(steps))
 
         gradients = dense_gradients(model, loss)
         return lambda weight: gradients[weight].abs()
 
 
+@checked
 @dataclass(frozen=True)
-class UnitPruning(Schedule):
+class UnitPruning(Sparsifying):
     """Removes the least important hidden units, until the layers have the widths in `hidden`.
 
     They go at an even pace from `start` to `end`, or all at once if the two are equal.
     """
 
-    hidden: Sequence[int] = (32, 32)
-    start: float = field(default=0.5, kw_only=True)
-    end: float = field(default=0.5, kw_only=True)
+    hidden: Sequence[Count] = (32, 32)
+    start: Share = field(default=0.5, kw_only=True)
+    end: Share = field(default=0.5, kw_only=True)
     by: Importance = field(default="activation", kw_only=True)
 
     def __post_init__(self) -> None:
         _check_window(self.start, self.end)
-        if self.by not in ("magnitude", "activation"):
-            raise ValueError(f"by must be magnitude or activation, not {self.by!r}")
-        widths = self.hidden
-        if not isinstance(widths, Sequence) or not all(type(n) is int and n > 0 for n in widths):
-            raise ValueError(f"hidden must list positive widths, such as [32, 32], not {widths!r}")
 
     def prepare(self, agent: Agent) -> None:
         for model in self._models(agent):
@@ -261,6 +259,9 @@ class UnitPruning(Schedule):
     def _importance(self, agent: Agent, model: Any) -> dict[str, Tensor]:
         if self.by == "magnitude":
             return importance_by_magnitude(model.network)
-        if agent.latest is None:
+        if (steps := agent.latest) is None:
             raise ValueError("ranking units by activation needs a rollout: train first")
-        return importance_by_activation(model.network, *network_inputs(model, agent.latest))
+        prefix = "critic_" if model is agent.critic else ""
+        state = {key: steps[prefix + key][:, 0] for key in model.network.state_shapes}
+        observation, keep = steps["observation"].transpose(0, 1), ~steps["is_init"][..., 0].T
+        return importance_by_activation(model.network, observation, state, keep)

@@ -32,7 +32,7 @@ class Workload(NamedTuple):
     steps: int
     minibatch: int
     epochs: int
-    algorithm: str = "ppo"  # or "trpo", or "lstm_ppo"
+    algorithm: str = "ppo"  # or "trpo", "lstm_ppo" or "lstm_trpo"
     width: int = 64
     sparsity: float = 0.0
 
@@ -76,17 +76,21 @@ def env_alone(load: Workload, clock: Clock) -> Iteration:
     return iteration
 
 
-def sparsefly(load: Workload, clock: Clock) -> Iteration:
-    env = _watched_env(load, clock)
-    memory = "lstm" if load.algorithm == "lstm_ppo" else None
+def trainer_for(load: Workload, env: Any = None, **settings: Any) -> Trainer:
+    env = make_env(load.env, num_envs=load.envs, seed=0) if env is None else env
+    memory = "lstm" if load.algorithm.startswith("lstm") else None
     hidden = (load.width,) * (3 if memory else 2)
     options: Any = {"hidden": hidden, "memory": memory, "sparsity": load.sparsity}
     pair = make_actor(env, **options), make_critic(env, **options)
-    if load.algorithm == "trpo":
+    if load.algorithm.endswith("trpo"):
         agent = TRPO(*pair, cg_steps=15, critic_epochs=load.epochs, minibatch_size=load.minibatch)
     else:
         agent = PPO(*pair, epochs=load.epochs, minibatch_size=load.minibatch, learning_rate=_RATE)
-    trainer = Trainer(agent, env, frames_per_batch=load.envs * load.steps)
+    return Trainer(agent, env, frames_per_batch=load.envs * load.steps, **settings)
+
+
+def sparsefly(load: Workload, clock: Clock) -> Iteration:
+    trainer = trainer_for(load, _watched_env(load, clock))
     clock.watch("collect", trainer, "_collect")
     return trainer.iterate(1e12).__next__
 

@@ -30,6 +30,7 @@ WORKLOADS = {
     "C": Workload("CartPole-v1", 64, 64, 1024, 4),
     "D": Workload("HalfCheetah-v5", 16, 128, 128, 10, "trpo"),
     "E": Workload("CartPole-v1", 64, 64, 1024, 4, "lstm_ppo"),
+    "memory": Workload("plume_memory", 128, 64, 2048, 2, "lstm_trpo"),
 }
 
 
@@ -37,7 +38,7 @@ def contenders(load: Workload, peer_envs: list[str]) -> dict[str, Callable[[Cloc
     found = {"sparsefly": partial(sparsefly, load)}
     if load.sparsity:
         return found | {"dense": partial(sparsefly, load._replace(sparsity=0.0))}
-    if load.env != "plume":
+    if not load.env.startswith("plume"):
         for kind in peer_envs:
             found[f"SB3, {kind}"] = partial(stable_baselines, load, vectorisation=kind)
     if load.algorithm == "ppo":

@@ -24,18 +24,22 @@ class RawEnv(Protocol):
 
 @runtime_checkable
 class RawPolicy(Protocol):
-    """A policy that also acts on raw tensors, as the actors of `make_actor` do.
+    """A policy that holds no state but that of `initial_state`, as the actors of `make_actor`.
 
-    It may also have `array_stepper`, for NumPy arrays, which gives None where it can't serve.
+    `shortcut` gives None, or a pair: a function from observations and state to actions, outputs
+    and the next state, and whether that works on NumPy arrays in place of tensors.
     """
 
     def initial_state(self, envs: int) -> Tensors: ...
-    def stepper(self) -> Callable[[Tensor, Tensors], tuple[Tensor, Tensor, Tensors]]: ...
+    def shortcut(self) -> tuple[Callable[..., Any], bool] | None: ...
     def policy_entries(self, outputs: Tensor, actions: Tensor) -> Tensors: ...
 
 
 class Rollouts(ABC):
     """An endless source of batches, each collected with the policy as it is at that moment."""
+
+    slow_because: str | None = None
+    """Why TorchRL's collector stands in for the fast one."""
 
     @abstractmethod
     def collect(self) -> TensorDictBase:

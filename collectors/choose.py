@@ -1,6 +1,7 @@
 """Builds a collector by name."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -24,12 +25,14 @@ def make_collector(
     kind: str = "fast",
     workers: int = 2,
     ray_address: str | None = None,
+    worker_context: Callable[[], AbstractContextManager[Any]] = nullcontext,
 ) -> Rollouts:
     """Iterate over the result for batches, each collected with the policy as it then is.
 
     "fast" falls back to "sync" for an env or policy that it can't speed up. "multi_sync" and "ray"
     share the envs of `make_env` out among `workers`. Any other env must come as a function that
     builds it, which each worker calls. Without `ray_address`, "ray" starts a Ray of its own.
+    Workers collect inside `worker_context()`.
     """
     if kind not in COLLECTORS:
         raise ValueError(f"unknown collector {kind!r}: choose from {', '.join(COLLECTORS)}")
@@ -57,10 +60,11 @@ def make_collector(
     else:
         # A bound method takes its env along, and a running simulator may not pickle.
         make = partial(getattr(env, "replicate", env.replica), envs // workers)
-    shares = make, policy, _steps(frames_per_batch, envs), envs, workers
+    shares = make, policy, _steps(frames_per_batch, envs), envs, workers, worker_context
     if kind == "multi_sync":
         return ProcessRollouts(*shares)
-    return RayRollouts(*shares, ray_address, getattr(example.device, "type", None) == "cuda")
+    needs_gpu = getattr(example.device, "type", None) == "cuda"
+    return RayRollouts(*shares, address=ray_address, needs_gpu=needs_gpu)
 
 
 def _steps(frames_per_batch: int, envs: int) -> int:

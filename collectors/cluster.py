@@ -6,14 +6,12 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import torch
 from tensordict import TensorDictBase
-from torchrl.envs import EnvBase
 
 from .pool import WorkerLostError, WorkerRollouts
 from .worker import Update, Worker, unpack
@@ -28,19 +26,10 @@ class RayRollouts(WorkerRollouts):
     _collector: Any = None
     _has_connected = False
 
-    def __init__(
-        self,
-        make_env: Callable[[int], EnvBase],
-        policy: Any,
-        steps: int,
-        envs: int,
-        workers: int,
-        address: str | None,
-        needs_gpu: bool,
-    ) -> None:
+    def __init__(self, *shares: Any, address: str | None, needs_gpu: bool) -> None:
         if importlib.util.find_spec("ray") is None:
             raise ValueError("the ray collector needs Ray: pip install 'sparsefly[ray]'")
-        super().__init__(make_env, policy, steps, envs, workers)
+        super().__init__(*shares)
         self._address = address
         self._resources = {"CPU": 1, "GPU": _GPU_SHARE if needs_gpu else 0}
 

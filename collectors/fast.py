@@ -1,4 +1,4 @@
-"""TorchRL's batches, without a TensorDict or a distribution object at every step."""
+"""TorchRL's batches, from a loop that steps an env on raw tensors."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
+from torchrl.envs import ExplorationType, set_exploration_type
 
 from .base import RawEnv, RawPolicy, Rollouts, Tensors, saves_state
 
@@ -25,62 +26,57 @@ class FastRollouts(Rollouts):
         self._episode_ids = torch.arange(envs, device=device)
 
     @staticmethod
-    def serves(env: Any, policy: Any) -> bool:
-        """Wrappers pass attributes through, and subclasses and hooks may change a call."""
-        return (
-            _owns(env, "raw_step", "_step", "_reset", "step", "reset")
-            and _owns(policy, "stepper", "forward")
-            and isinstance(env, RawEnv)
-            and isinstance(policy, RawPolicy)
-            and env.device == next(policy.parameters()).device  # pyright: ignore[reportAttributeAccessIssue]
-            and not (policy._forward_hooks or policy._forward_pre_hooks)  # pyright: ignore[reportAttributeAccessIssue]
-        )
+    def obstacle(env: Any, policy: Any) -> str | None:
+        """Wrappers pass attributes through, and a subclass may change what a call does."""
+        if not (
+            _owns(env, "raw_step", "_step", "_reset", "step", "reset") and isinstance(env, RawEnv)
+        ):
+            return f"the env is a {type(env).__name__}, which steps only on TensorDicts"
+        if not (_owns(policy, "shortcut", "forward") and isinstance(policy, RawPolicy)):
+            return f"the actor is a {type(policy).__name__}, and not a built-in one"
+        if env.device != next(policy.parameters()).device:  # pyright: ignore[reportAttributeAccessIssue]
+            return "the env and the actor are on different devices"
+        return None
 
     @torch.no_grad()
+    @set_exploration_type(ExplorationType.RANDOM)
     def collect(self) -> TensorDictBase:
-        has_arrays = _owns(self._env, "array_step", "raw_step", "raw_reset") and _owns(
-            self._policy, "array_stepper", "stepper"
+        act, on_arrays = self._policy.shortcut() or (None, False)
+        step, reset = (
+            _on_arrays(self._env) if on_arrays else (self._env.raw_step, self._env.raw_reset)
         )
-        act = self._policy.array_stepper() if has_arrays else None
-        return self._batch(*(self._on_tensors() if act is None else self._on_arrays(act)))
-
-    def _on_arrays(self, act: Any) -> tuple[Tensors, Tensors]:
-        """For an env and a feed-forward policy that both work in NumPy."""
-        env, before, after = self._env, [], []
-        now = {key: value.numpy() for key, value in self._now.items()}
-        for _ in range(self._steps):
-            action, outputs = act(now["observation"])
-            following = env.array_step(action)
-            before.append({**now, "action": action, "outputs": outputs})
-            after.append(following)
-            if np.count_nonzero(done := following["terminated"] | following["truncated"]):
-                now = env.array_reset(done)
-            else:
-                now = {key: following[key] for key in now}
-        self._now = {key: torch.from_numpy(value) for key, value in now.items()}
-        return _stacked(before), _stacked(after)
-
-    def _on_tensors(self) -> tuple[Tensors, Tensors]:
-        env, act, now = self._env, self._policy.stepper(), self._now
         # Units removed behind the trainer's back leave no way to tell which state stays.
-        state = {
+        state: Any = {
             key: self._state[key] if self._state[key].shape == zeros.shape else zeros
             for key, zeros in self._policy.initial_state(len(self._episode_ids)).items()
         }
-        before, after = [], []
+        now, state = map(_arrays, (self._now, state)) if on_arrays else (self._now, state)
+        before, after, is_on_host = [], [], self._episode_ids.is_cpu
         for _ in range(self._steps):
-            action, outputs, next_state = act(now["observation"], state)
-            following = env.raw_step(action)
-            ends = following["terminated"], following["truncated"]
-            before.append({**now, **state, "action": action, "outputs": outputs})
+            if act is None:
+                written, next_state = self._call_policy(now, state)
+            else:
+                action, outputs, next_state = act(now["observation"], state)
+                written = {**now, **state, "action": action, "outputs": outputs}
+            following: Any = step(written["action"])
+            before.append(written)
             after.append({**following, **next_state})
-            if ends[0].is_cpu and not any(np.count_nonzero(end.numpy()) for end in ends):
+            done = following["terminated"] | following["truncated"]
+            if is_on_host and not np.count_nonzero(done if on_arrays else done.numpy()):
                 now, state = {key: following[key] for key in now}, next_state
             else:
-                now = env.raw_reset(done := ends[0] | ends[1])
+                now = reset(done)
                 state = {key: _cleared(value, done) for key, value in next_state.items()}
-        self._now, self._state = now, state
-        return _stacked(before), _stacked(after)
+        self._now, self._state = ({k: _tensor(v) for k, v in d.items()} for d in (now, state))
+        return self._batch(_stacked(before), _stacked(after))
+
+    def _call_policy(self, now: Tensors, state: Tensors) -> tuple[Tensors, Tensors]:
+        ids = self._episode_ids
+        written = self._policy(TensorDict({**now, **state}, ids.shape, device=ids.device))
+        next_state = {key: written["next", key] for key in state}
+        return dict(
+            written.exclude("next").items(include_nested=True, leaves_only=True)
+        ), next_state
 
     def keep_units(self, kept: Mapping[str, Tensor]) -> None:
         for key in kept.keys() & self._state.keys():
@@ -105,7 +101,8 @@ class FastRollouts(Rollouts):
 
     def _batch(self, before: Tensors, after: Tensors) -> TensorDictBase:
         done = after["done"] = after["terminated"] | after["truncated"]
-        before.update(self._policy.policy_entries(before.pop("outputs"), before["action"]))
+        if "action_log_prob" not in before:
+            before.update(self._policy.policy_entries(before.pop("outputs"), before["action"]))
         before.update({key: torch.zeros_like(done) for key in ("done", "terminated", "truncated")})
         ids, self._episode_ids = _number_episodes(self._episode_ids, done[..., 0])
         entries: dict[str, Any] = {**before, "next": after, "collector": {"traj_ids": ids}}
@@ -114,12 +111,30 @@ class FastRollouts(Rollouts):
 
 def _owns(instance: object, raw: str, *ordinary: str) -> bool:
     """Whether the class that has `raw` is not followed by one that overrides the ordinary route."""
-    for kind in type(instance).__mro__:
+    for kind in (instance, *type(instance).__mro__):
         if raw in vars(kind):
             return True
         if any(name in vars(kind) for name in ordinary):
             return False
     return False
+
+
+def _on_arrays(env: Any) -> tuple[Any, Any]:
+    """The env's step and reset, for NumPy arrays."""
+    if _owns(env, "array_step", "raw_step", "raw_reset"):
+        return env.array_step, env.array_reset
+    return (
+        lambda action: _arrays(env.raw_step(torch.from_numpy(action))),
+        lambda which: _arrays(env.raw_reset(torch.from_numpy(which))),
+    )
+
+
+def _arrays(entries: Tensors) -> dict[str, Any]:
+    return {key: value.numpy(force=True) for key, value in entries.items()}
+
+
+def _tensor(value: Any) -> Tensor:
+    return value if isinstance(value, Tensor) else torch.from_numpy(value)
 
 
 def _stacked(records: list[dict[str, Any]]) -> Tensors:
@@ -134,8 +149,8 @@ def _stacked(records: list[dict[str, Any]]) -> Tensors:
     return {key: joined([record[key] for record in records]) for key in records[0]}
 
 
-def _cleared(state: Tensor, done: Tensor) -> Tensor:
-    return state * ~done.view(-1, *[1] * (state.ndim - 1))
+def _cleared(state: Any, done: Any) -> Any:
+    return state * ~done.reshape(-1, *[1] * (state.ndim - 1))
 
 
 def _number_episodes(current: Tensor, done: Tensor) -> tuple[Tensor, Tensor]:

@@ -10,4 +10,8 @@ from .stock import StockRollouts
 
 
 def local_rollouts(env: EnvBase, policy: Any, steps: int) -> Rollouts:
-    return (FastRollouts if FastRollouts.serves(env, policy) else StockRollouts)(env, policy, steps)
+    if (obstacle := FastRollouts.obstacle(env, policy)) is None:
+        return FastRollouts(env, policy, steps)
+    rollouts = StockRollouts(env, policy, steps)
+    rollouts.slow_because = obstacle
+    return rollouts

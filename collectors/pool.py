@@ -26,10 +26,16 @@ class WorkerRollouts(Rollouts):
     """
 
     def __init__(
-        self, make_env: Callable[[int], EnvBase], policy: Any, steps: int, envs: int, workers: int
+        self,
+        make_env: Callable[[int], EnvBase],
+        policy: Any,
+        steps: int,
+        envs: int,
+        workers: int,
+        context: Any,
     ) -> None:
         self._make_env, self._policy, self._steps, self._workers = make_env, policy, steps, workers
-        self._frames = steps * envs
+        self._frames, self._context = steps * envs, context
         self._cuts: list[Mapping[str, Tensor]] = []
         self._is_running = False
 
@@ -74,7 +80,7 @@ class WorkerRollouts(Rollouts):
         if not self._is_running:
             seeds = torch.randint(2**31, (self._workers,), device="cpu").tolist()
             jobs = [
-                Job(self._make_env, seed, self._steps, rank, self._workers)
+                Job(self._make_env, seed, self._steps, rank, self._workers, self._context)
                 for rank, seed in enumerate(seeds)
             ]
             self._start([_packed(job, "env") for job in jobs])

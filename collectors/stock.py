@@ -36,7 +36,7 @@ def _state_specs(env: EnvBase, policy: Any) -> dict[str, Unbounded]:
     return {
         key: Unbounded(env.batch_size + zeros.shape[1:], env.device, zeros.dtype)
         for module in policy.modules()
-        if hasattr(type(module), "stepper")
+        if hasattr(type(module), "shortcut")
         for key, zeros in module.initial_state(1).items()
     }
 

@@ -5,7 +5,7 @@ import random
 import traceback
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -29,6 +29,7 @@ class Job(NamedTuple):
     steps: int
     rank: int
     workers: int
+    context: Callable[[], AbstractContextManager[Any]]  # in which it works
 
 
 class Update(NamedTuple):
@@ -70,8 +71,12 @@ class Worker(BaseCollector):
 
     def iterator(self) -> Iterator[TensorDictBase]:
         job: Job = self._make_job(**self._job_arguments)
+        batches = self._batches(job)
         try:
-            yield from self._batches(job)
+            while True:
+                with job.context():
+                    batch = next(batches)
+                yield batch
         except Exception as error:
             raise _portable(error, job.rank) from None
 

@@ -1,14 +1,15 @@
 """The one place where masks and layers change during training."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
 
 import torch
 
 from ..agents.algorithms.agent import Agent
-from ..agents.algorithms.rollout import choices, distribution, is_built_in, network_inputs
+from ..agents.algorithms.rollout import policy_weight
 from ..agents.masks.census import count_by_layer
 from ..agents.natural.divergence import detached, mean_kl
-from ..agents.networks.linearization import Linearization
 from ..agents.schedules import Change
 from ..agents.surgery.chain import network_of
 from ..agents.surgery.compaction import count_disconnected
@@ -16,7 +17,7 @@ from ..collectors.base import Rollouts
 
 
 def change_topology(
-    agent: Agent, collector: Rollouts, change: Callable[[], Change]
+    agent: Agent, collector: Rollouts, change: Callable[[], Any]
 ) -> dict[str, float]:
     """Make a change, bring every holder of recurrent state along, and measure what it did.
 
@@ -24,15 +25,16 @@ def change_topology(
     collectors read the actor afresh, so they need nothing more.
     """
     before = _policy(agent)
-    counts, kept_state = change()
+    result = change()
+    counts, kept_state = result if isinstance(result, Change) else (result or {}, {})
     agent.keep_units(kept_state)
     collector.keep_units(kept_state)
     metrics = {f"topology/{name}": float(count) for name, count in counts.items()}
     after = _policy(agent)
     if before is not None and after is not None and agent.latest is not None:
         # A change of masks falls outside any trust region, so its KL is reported apart.
-        weight = choices(agent.actor, agent.latest).weight
-        metrics["topology/kl"] = float(mean_kl(before, after, weight))
+        with suppress(ValueError):  # not every distribution has one in closed form
+            metrics["topology/kl"] = float(mean_kl(before, after, policy_weight(agent.latest)))
     return metrics | describe_topology(agent)
 
 
@@ -50,10 +52,4 @@ def describe_topology(agent: Agent) -> dict[str, float]:
 
 @torch.no_grad()
 def _policy(agent: Agent) -> torch.distributions.Distribution | None:
-    actor, steps = agent.actor, agent.latest
-    if steps is None:
-        return None
-    if is_built_in(actor):
-        outputs = Linearization(actor.network, differentiable=False)(*network_inputs(actor, steps))
-        return actor.family.distribution(outputs)
-    return detached(distribution(actor, steps))
+    return None if agent.latest is None else detached(agent.distribution(agent.latest))

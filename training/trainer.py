@@ -6,18 +6,20 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
-from ..agents.algorithms.agent import Agent
-from ..agents.checks import check_count
+from ..agents.algorithms.agent import Agent, Metrics
+from ..agents.backends import Backend
+from ..agents.checks import Count, checked
 from ..agents.masks.census import count_weights
-from ..agents.schedules import Change, Importance, Schedule, UnitPruning
+from ..agents.schedules import Importance, Schedule, UnitPruning
 from ..collectors import make_collector
 from ..envs.base import BatchedEnv
+from .backend import serving
 from .episodes import EpisodeTracker, Finished, check_finite
 from .evaluation import Evaluation, evaluate
 from .topology import change_topology, describe_topology
@@ -37,7 +39,7 @@ class Stats:
     success: float | None
     actor_sparsity: float
     actor_active_weights: int
-    metrics: dict[str, float] = field(repr=False)  # the agent's, the schedules' and the timings
+    metrics: dict[str, float] = field(repr=False)  # the loop body may add its own
     notes: tuple[str, ...] = ()  # such as why a TRPO step was refused
 
 
@@ -49,24 +51,29 @@ class Trainer:
         collector: "fast", "sync", "multi_sync" or "ray", the last two with `workers` processes.
         ray_address: The cluster for "ray". Without one, it starts a Ray on this machine.
         schedules: Applied in order after each update.
+        backend: With "auto", compiled code serves wherever it gives what the plain code does.
+            "eager" is the plain code alone.
     """
 
+    @checked
     def __init__(
         self,
         agent: Agent,
         env: EnvBase | Callable[[], EnvBase],
         *,
-        frames_per_batch: int = 8192,
+        frames_per_batch: Count = 8192,
         collector: str = "fast",
         workers: int = 2,
         ray_address: str | None = None,
         schedules: Sequence[Schedule] = (),
+        backend: Literal["auto", "eager"] = "auto",
     ) -> None:
         self.agent, self.env, self.schedules = agent, env, tuple(schedules)
         self.frames, self.iteration, self.seconds = 0, 0, 0.0
-        for schedule in self.schedules:
-            schedule.prepare(agent)
-        check_count("frames_per_batch", frames_per_batch)
+        self._backend = Backend(is_eager=backend == "eager")
+        with serving(self._backend):
+            for schedule in self.schedules:
+                schedule.prepare(agent)
         self._updates = 1
         if agent.steps_per_update is not None:
             if not isinstance(env, EnvBase):
@@ -81,12 +88,28 @@ class Trainer:
             kind=collector,
             workers=workers,
             ray_address=ray_address,
+            worker_context=partial(serving, Backend(self._backend.is_eager)),
         )
-        self._collector = self._new_collector()
+        with serving(self._backend):
+            self._collector = self._new_collector()
+            if collector in ("multi_sync", "ray") and hasattr(type(agent.actor), "shortcut"):
+                agent.actor.shortcut()  # workers choose as this does, and this one is reported
+        if self._collector.slow_because:
+            self._backend.report("rollout", self._collector.slow_because)
         self._frames_per_iteration = frames_per_batch * self._updates
         self._episodes = EpisodeTracker()
         self._unreported = describe_topology(agent)
         self._phase = "between"  # iterations; or, if an error cut one short, what it was doing
+
+    @property
+    def backend(self) -> str:
+        """What has served so far: "eager", "numba" or "cuda", with "+eager" if only in part."""
+        return self._backend.name(self.agent.device)
+
+    @property
+    def backend_notes(self) -> list[str]:
+        """For each stage that was not served by its fastest form, the reason."""
+        return list(self._backend.notes)
 
     def iterate(self, total_frames: int | float) -> Iterator[Stats]:
         """Train until `total_frames` have been collected in all, rounded up to a whole batch.
@@ -104,11 +127,12 @@ class Trainer:
         An env that is neither from `make_env` nor given as a function has to be used itself, and
         its training episodes then restart.
         """
-        if isinstance(self.env, BatchedEnv):
-            return evaluate(self.agent.actor, self.env, episodes=episodes, seed=seed)
-        # Seeding a TorchRL env also seeds torch, which must not repeat training's random draws.
-        with torch.random.fork_rng(devices=[]):
-            return self._evaluate_other_env(episodes, seed)
+        with serving(self._backend):
+            if isinstance(self.env, BatchedEnv):
+                return evaluate(self.agent.actor, self.env, episodes=episodes, seed=seed)
+            # Seeding a TorchRL env also seeds torch, which must not repeat training's draws.
+            with torch.random.fork_rng(devices=[]):
+                return self._evaluate_other_env(episodes, seed)
 
     def _evaluate_other_env(self, episodes: int | None, seed: int) -> Evaluation:
         if isinstance(self.env, EnvBase):
@@ -128,7 +152,8 @@ class Trainer:
         """Shrink the hidden layers to the widths in `hidden`. The least important units go."""
         schedule = UnitPruning(hidden, by=by, critic=critic)
         schedule.prepare(self.agent)
-        self._change(partial(schedule.apply, self.agent, 1.0, 1.0))
+        with serving(self._backend):
+            self._change(partial(schedule.apply, self.agent, 1.0, 1.0))
 
     @property
     def can_save(self) -> bool:
@@ -153,8 +178,9 @@ class Trainer:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.agent.load_state_dict(state["agent"])
-        self._collector.load_state_dict(state["collector"])
+        with serving(self._backend):
+            self.agent.load_state_dict(state["agent"])
+            self._collector.load_state_dict(state["collector"])
         self._episodes.load_state_dict(state["episodes"])
         self.frames, self.iteration = state["frames"], state["iteration"]
         self.seconds, self._unreported = state["seconds"], dict(state["unreported"])
@@ -166,7 +192,9 @@ class Trainer:
     def _iterate(self, total_frames: float) -> Iterator[Stats]:
         try:
             while self.frames < total_frames:
-                yield self._iteration(total_frames)
+                with serving(self._backend):
+                    stats = self._iteration(total_frames)
+                yield stats
         finally:
             self._collector.close()
 
@@ -220,7 +248,7 @@ class Trainer:
         self._phase = "learning"
         return batch
 
-    def _change(self, change: Callable[[], Change]) -> None:
+    def _change(self, change: Callable[[], Any]) -> None:
         self._unreported |= change_topology(self.agent, self._collector, change)
 
     @property
@@ -229,10 +257,21 @@ class Trainer:
         return getattr(self.env, "id", None) or type(named).__name__
 
 
-def _merged(reports: list[dict[str, float | str]]) -> tuple[dict[str, float], tuple[str, ...]]:
+def _merged(reports: list[Metrics | None]) -> tuple[dict[str, float], tuple[str, ...]]:
     """The mean of each number that the agent reported, and its messages."""
     numbers, notes = defaultdict(list), []
     for report in reports:
-        for name, value in report.items():
-            (notes if isinstance(value, str) else numbers[f"agent/{name}"]).append(value)
+        for name, value in (report or {}).items():
+            if isinstance(value, str):
+                notes.append(value)
+            else:
+                numbers[f"agent/{name}"].append(as_number(name, value))
     return {name: sum(each) / len(each) for name, each in numbers.items()}, tuple(notes)
+
+
+def as_number(name: str, value: Any) -> float:
+    """A figure to log, which may come as a tensor or a NumPy scalar."""
+    try:
+        return float(value.detach() if isinstance(value, torch.Tensor) else value)
+    except (TypeError, ValueError, RuntimeError):
+        raise ValueError(f"the figure {name!r} must be one number, not {value!r:.80}") from None

@@ -4,12 +4,14 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from ..checks import check_count, check_number
+from ..checks import Natural, NonNegative, Positive, Share, checked
 from ..delay import StepLearner
+from ..networks.modules import Actor, Critic
 from ..networks.network import AppendLogStd
 from .advantages import standardised
-from .agent import Agent, Metrics, as_floats
-from .rollout import is_built_in
+from .agent import Agent, Metrics
+from .descent import means
+from .rollout import policy_weight
 
 Record = dict[str, Tensor]
 
@@ -28,43 +30,40 @@ class OnlineActorCritic(Agent):
 
     steps_per_update = 1
 
+    @checked
     def __init__(
         self,
         actor: nn.Module,
         critic: nn.Module,
         *,
-        encoder_rate: float = 3e-4,
-        policy_rate: float = 1e-3,
-        critic_rate: float = 2e-3,
+        encoder_rate: NonNegative = 3e-4,
+        policy_rate: NonNegative = 1e-3,
+        critic_rate: NonNegative = 2e-3,
         decay: bool = True,
-        gamma: float = 0.98,
-        entropy_weight: float = 0.01,
-        max_grad_norm: float | None = 0.5,
+        gamma: Share = 0.98,
+        entropy_weight: NonNegative = 0.01,
+        max_grad_norm: Positive | None = 0.5,
         normalize_returns: bool = True,
-        delay: int = 0,
+        delay: Natural = 0,
     ) -> None:
         super().__init__(actor, critic, gamma, normalize_returns)
-        if not (is_built_in(actor) and is_built_in(critic)):
+        if (type(actor), type(critic)) != (Actor, Critic):
             raise ValueError(
                 "OnlineActorCritic takes networks from make_actor and make_critic. For models of "
                 "your own, write the loss and give it to StepLearner"
             )
-        if self._is_recurrent:
+        if self.is_recurrent:
             raise ValueError(
                 "OnlineActorCritic can't train a memory: its gradient reaches back only one step. "
                 "Use PPO or TRPO with a recurrent network"
             )
         layers = list(self.actor.network.layers)
         head = len(layers) - (2 if isinstance(layers[-1], AppendLogStd) else 1)
-        parts = {
-            "encoder_rate": (nn.ModuleList(layers[:head]), encoder_rate),
-            "policy_rate": (nn.ModuleList(layers[head:]), policy_rate),
-            "critic_rate": (self.critic, critic_rate),
-        }
-        check_count("delay", delay, 0)
-        check_number("entropy_weight", entropy_weight)
-        for name, (part, rate) in parts.items():
-            check_number(name, rate)
+        for part, rate in (
+            (nn.ModuleList(layers[:head]), encoder_rate),
+            (nn.ModuleList(layers[head:]), policy_rate),
+            (self.critic, critic_rate),
+        ):
             if not list(part.parameters()):
                 raise ValueError("OnlineActorCritic needs an actor with a hidden layer to encode")
             self._adam(part.parameters(), rate, delay, eps=1e-5)
@@ -74,23 +73,22 @@ class OnlineActorCritic(Agent):
     def update(self, batch: TensorDictBase, progress: float = 0.0) -> Metrics:
         if batch.shape[-1] != 1:
             raise ValueError(f"OnlineActorCritic takes one step a batch, not {batch.shape[-1]}")
-        steps = self.latest = self._read(batch)
+        rollout = self.read(batch)
         if self._decay:
-            self._decay_rates(progress)
-        self._estimate(steps, gae_lambda=0.0)
-        self._learner.start({key: steps[key][0] for key in ("observation", "action", "weight")})
-        stats = self._learner.step({"target": steps["target"][0]})
-        self._update_normalizers(steps, self.actor, self.critic)
+            self.decay_rates(progress)
+        self.estimate_advantages(rollout, gae_lambda=0.0)
+        taken = {key: rollout[key][:, 0] for key in ("observation", "action")}
+        self._learner.start(taken | {"weight": policy_weight(rollout)[:, 0]})
+        stats = self._learner.step({"target": rollout["value_target"][:, 0, 0]})
+        self.update_normalizers(rollout)
         names = ("encoder_grad_norm", "policy_grad_norm", "critic_grad_norm")
-        return as_floats(
-            {"loss": stats.losses[0], **dict(zip(names, stats.grad_norms, strict=True))}
-        )
+        return means([{"loss": stats.losses[0], **dict(zip(names, stats.grad_norms, strict=True))}])
 
     def _loss(self, previous: Record, current: Record) -> Tensor:
         """δ² − δ log π(a | s) − β H, where the TD error δ is a constant in the second term."""
         observation, weight = previous["observation"].unsqueeze(0), previous["weight"]
         error = current["target"] - self.critic.network(observation)[0].view(-1)
-        policy = self.actor.family.distribution(self.actor.network(observation)[0][0])
+        policy = self.actor.head.distribution(self.actor.network(observation)[0][0])
         with torch.no_grad():
             advantage = standardised(error, weight) if len(error) > 1 else error.clone()
         gain = advantage * policy.log_prob(previous["action"])

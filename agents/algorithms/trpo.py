@@ -1,29 +1,21 @@
 """Trust-region policy optimisation (Schulman et al. 2015)."""
 
 from dataclasses import asdict, replace
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
-from torch import Tensor, nn
+from torch import nn
 
-from ..backends.cpu.epochs import FlatEpochs
-from ..checks import check_count, check_number
-from ..natural.fisher import Fisher, LinearizedFisher, flatten
-from ..natural.trust_region import TrustRegion, TrustRegionStep, search
-from ..networks.linearization import Linearization
-from .agent import Agent, Metrics, apply_gradients, as_floats
-from .losses import TRPOLoss
-from .rollout import (
-    Steps,
-    as_one_step,
-    choices,
-    distribution,
-    is_built_in,
-    is_recurrent,
-    minibatches,
-    network_inputs,
-    select,
-)
+from ..checks import Count, Natural, NonNegative, Positive, Share, checked
+from ..natural.fisher import policy_fisher
+from ..natural.trust_region import Fraction, TrustRegion
+from ..networks import adapter
+from ..seam import stage
+from .agent import Agent, Metrics
+from .descent import gradient_step, means
+from .losses import Penalties, Terms, TRPOLoss, named_functions, total_loss, value_error
+from .rollout import minibatches, policy_weight, shuffled, take
 
 
 class TRPO(Agent):
@@ -37,29 +29,32 @@ class TRPO(Agent):
             default a quarter of the batch.
         decay: Whether `max_kl` and the critic's learning rate fall linearly over training.
         delay: Refused unless 0, as a step that was searched for under other weights has no meaning.
+        penalties: Functions `(agent, batch)` by name. Each gives a scalar that joins `loss`.
     """
 
+    @checked
     def __init__(
         self,
         actor: nn.Module,
         critic: nn.Module,
         *,
-        max_kl: float = TrustRegion.max_kl,
-        damping: float = TrustRegion.damping,
-        cg_steps: int = TrustRegion.cg_steps,
+        max_kl: Positive = TrustRegion.max_kl,
+        damping: NonNegative = TrustRegion.damping,
+        cg_steps: Count = TrustRegion.cg_steps,
         line_search: bool = TrustRegion.line_search,
-        backtracks: int = TrustRegion.backtracks,
-        backtrack_ratio: float = TrustRegion.backtrack_ratio,
-        fisher_fraction: float = 1.0,
-        entropy_weight: float = 0.0,
-        critic_epochs: int = 4,
-        minibatch_size: int | None = None,
-        learning_rate: float = 2e-3,
+        backtracks: Natural = TrustRegion.backtracks,
+        backtrack_ratio: Fraction = TrustRegion.backtrack_ratio,
+        fisher_fraction: Fraction = 1.0,
+        entropy_weight: NonNegative = 0.0,
+        critic_epochs: Count = 4,
+        minibatch_size: Count | None = None,
+        learning_rate: NonNegative = 2e-3,
         decay: bool = True,
-        gamma: float = 0.99,
-        gae_lambda: float = 0.95,
+        gamma: Share = 0.99,
+        gae_lambda: Share = 0.95,
         normalize_returns: bool = True,
         delay: int = 0,
+        penalties: Penalties | None = None,
     ) -> None:
         super().__init__(actor, critic, gamma, normalize_returns)
         if delay != 0:
@@ -72,15 +67,9 @@ class TRPO(Agent):
                 "TRPO needs an actor and a critic that share no parameters, or fitting the critic "
                 "would move the policy out of its trust region"
             )
-        check_number("fisher_fraction", fisher_fraction, 0, 1, above=True)
-        check_number("entropy_weight", entropy_weight)
-        check_number("learning_rate", learning_rate)
-        check_number("gae_lambda", gae_lambda, 0, 1)
-        check_count("critic_epochs", critic_epochs)
-        if minibatch_size is not None:
-            check_count("minibatch_size", minibatch_size)
-        self.loss = TRPOLoss(self.actor, entropy_weight=entropy_weight)
-        self._region = TrustRegion(
+        self.loss: nn.Module = TRPOLoss(self.actor, entropy_weight=entropy_weight)
+        self.penalties = named_functions(penalties)
+        self.trust_region = TrustRegion(
             max_kl=max_kl,
             damping=damping,
             cg_steps=cg_steps,
@@ -88,81 +77,59 @@ class TRPO(Agent):
             backtracks=backtracks,
             backtrack_ratio=backtrack_ratio,
         )
-        self._fisher_fraction, self._gae_lambda, self._decay = fisher_fraction, gae_lambda, decay
-        self._critic_epochs, self._minibatch_size = critic_epochs, minibatch_size
+        self.fisher_fraction, self.gae_lambda, self.decay = fisher_fraction, gae_lambda, decay
+        self.critic_epochs, self.minibatch_size = critic_epochs, minibatch_size
         self._adam(self.critic.parameters(), learning_rate, eps=1e-5)
 
     def update(self, batch: TensorDictBase, progress: float = 0.0) -> Metrics:
-        steps = self.latest = self._read(batch)
-        region = self._region
-        if self._decay:
-            self._decay_rates(progress)
+        rollout, region = self.read(batch), self.trust_region
+        if self.decay:
+            self.decay_rates(progress)
             region = replace(region, max_kl=region.max_kl * max(1 - progress, 1e-3))
-        self._estimate(steps, self._gae_lambda)
-        value_loss = self._fit_critic(steps)
-        step = self._improve_actor(steps, region)
-        # A step that failed leaves the actor as it was, down to its normaliser.
-        self._update_normalizers(steps, self.critic, *([self.actor] if step.accepted else []))
-        metrics: Metrics = {**asdict(step), **as_floats({"value_loss": value_loss})}
-        metrics["accepted"] = float(step.accepted)
-        return {name: value for name, value in metrics.items() if value is not None}
+        self.estimate_advantages(rollout, self.gae_lambda)
+        value_loss = self._fit_critic(rollout)
 
-    def _fit_critic(self, steps: Steps) -> Tensor:
-        epochs, size = range(self._critic_epochs), self._minibatch_size
-        if flat := FlatEpochs.of(self.optimizers[0], steps, self.critic):
-            loss = torch.cat([flat.critic(steps, size) for _ in epochs]).mean()
-            flat.store()
-            return loss
-        wanted = {*self.critic.in_keys, "target", "keep", "done"}
-        needed = {key: value for key, value in steps.items() if key in wanted}
-        losses = []
-        for _ in epochs:
-            for minibatch in minibatches(needed, size, is_recurrent(self.critic)):
-                gradients, loss = self._critic_gradients(minibatch)
-                apply_gradients(self.optimizers[0], gradients, None)
-                losses.append(loss)
+        steps = rollout if adapter.is_recurrent(self.actor) else rollout.reshape(-1)
+        sample = self._fisher_sample(rollout, steps)
+        records: list[Terms] = []
+
+        def objective(_: Any) -> torch.Tensor:
+            loss, terms = total_loss(self, steps)
+            records.append(terms)
+            return -loss
+
+        step = region.step(
+            self.actor,
+            lambda: self.distribution(steps),
+            objective,
+            weight=policy_weight(steps),
+            fisher=policy_fisher(self.actor, sample, policy_weight(sample), region.damping),
+        )
+        # A step that failed leaves the actor as it was, down to its normaliser.
+        self.update_normalizers(rollout, self.critic, *([self.actor] if step.accepted else []))
+        figures = {name: value for name, value in asdict(step).items() if value is not None}
+        logged = means([records[0] | {"value_loss": value_loss}])  # the loss before the step
+        return figures | {"accepted": float(step.accepted)} | logged
+
+    @stage("critic")
+    @torch.enable_grad()
+    def _fit_critic(self, rollout: TensorDictBase) -> torch.Tensor:
+        """Take Adam's steps, and return the mean of their squared errors."""
+        needed, losses = rollout.select(*self.critic.in_keys, "is_init", "value_target"), []
+        for _ in range(self.critic_epochs):
+            for steps in minibatches(
+                needed, self.minibatch_size, adapter.is_recurrent(self.critic)
+            ):
+                loss = value_error(self.critic, steps)
+                gradient_step(self.optimizers[0], loss)
+                losses.append(loss.detach())
         return torch.stack(losses).mean()
 
-    def _improve_actor(self, steps: Steps, region: TrustRegion) -> TrustRegionStep:
-        actor, made, sample = self.actor, choices(self.actor, steps), self._fisher_sample(steps)
-        weight = choices(actor, sample).weight
-        if not is_built_in(actor):
-            return region.step(
-                actor,
-                lambda: distribution(actor, steps),
-                lambda now: self.loss.objective(now, made),
-                weight=made.weight,
-                fisher=Fisher(
-                    actor, lambda: distribution(actor, sample), region.damping, weight=weight
-                ),
-            )
-
-        inputs, network = network_inputs(actor, steps), Linearization(actor.network)
-        outputs = network(*inputs)
-        with torch.enable_grad():
-            leaf = outputs.clone().requires_grad_()
-            objective = self.loss.objective(actor.family.distribution(leaf), made)
-            gradient = flatten(actor, network.pull(torch.autograd.grad(objective, leaf)[0]))
-        old = actor.family.distribution(outputs)
-        if sample is not steps:
-            network = Linearization(actor.network)
-            outputs = network(*network_inputs(actor, sample))
-        return search(
-            region,
-            actor,
-            gradient,
-            LinearizedFisher(actor, network, outputs, weight, region.damping),
-            old,
-            lambda: actor.family.distribution(Linearization(actor.network, False)(*inputs)),
-            lambda now: self.loss.objective(now, made),
-            made.weight,
-        )
-
-    def _fisher_sample(self, steps: Steps) -> Steps:
-        if self._fisher_fraction == 1:
+    def _fisher_sample(self, rollout: TensorDictBase, steps: TensorDictBase) -> TensorDictBase:
+        if self.fisher_fraction == 1:
             return steps
-        if not is_recurrent(self.actor):
-            steps = as_one_step(steps)
-        columns = steps["done"].shape[1]
-        count = max(round(self._fisher_fraction * columns), 1)
-        return select(steps, torch.randperm(columns, device=self.device)[:count])
+        order, _ = shuffled(rollout, None, whole_sequences=steps is rollout)
+        return take(steps, order[: max(round(self.fisher_fraction * len(order)), 1)])
+
+    def _trained(self) -> Any:
+        return self.critic.parameters()

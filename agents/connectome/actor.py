@@ -17,7 +17,7 @@ from torchrl.envs import EnvBase
 
 from ..checks import Count, Natural, NonNegative, Share, checked
 from ..masks.apply import apply_masks
-from ..networks.build import action_family, actor_from_layers, observation_shape
+from ..networks.build import action_head, actor_from_layers, observation_shape
 from ..networks.modules import Actor
 from .controls import random_like, shuffle_edges
 from .layers import ACTIVATIONS, Circuit, Roster, Synapses, Weights
@@ -78,7 +78,7 @@ def make_connectome_actor(
     """
     if form == "layered" and (inputs, outputs) != (None, None):
         raise ValueError("inputs and outputs need form='recurrent'. A layered actor takes layers")
-    shape, (_, actions) = observation_shape(env), action_family(env)
+    shape, (_, actions) = observation_shape(env), action_head(env)
     wiring, origin = _find_wiring(connectome, annotations, types, regions, min_count)
     signs = _find_signs(wiring, weights, inhibitory)
     # Drawn with no control too, so that an actor and its controls share their dense layers.

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ..masks.sparse_autograd import indexed_linear, is_traced, sparse_linear
 from ..masks.sparse_linear import SparseLinear
-from ..masks.sparse_product import indexed_linear, is_traced, sparse_linear
 from ..networks.blueprint import register_layer
 from ..networks.recurrent import HIDDEN_KEY, Recurrent, State
 

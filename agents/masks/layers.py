@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from .sparse_autograd import is_traced, sparse_linear
 from .sparse_choice import Execution, choose_pattern
 from .sparse_pattern import Pattern
-from .sparse_product import is_traced, sparse_linear
 
 
 class Masked(nn.Module):

@@ -8,10 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..backends.cpu import launch
-from ..backends.cpu.sparse import same_bytes
+from .sparse_autograd import is_unwrapped
 from .sparse_pattern import Pattern
-from .sparse_product import is_unwrapped
+from .sparse_products import matrix_for
 
 Execution = Literal["auto", "dense", "sparse"]
 
@@ -22,12 +21,14 @@ _patterns: WeakKeyDictionary[nn.Module, tuple[Tensor, Pattern]] = WeakKeyDiction
 def choose_pattern(layer: nn.Linear, mask: Tensor, rows: int, *, forced: bool) -> Pattern | None:
     """The pattern of `mask`, or None where the dense product is faster or alone possible."""
     limit = _break_even_edges(layer.out_features, layer.in_features, rows)
-    if not forced and (limit <= 0 or not launch.compiled_for(layer.weight)):
+    if not forced and (limit <= 0 or not mask.is_cpu):
         return None
     if not is_readable(mask) or torch.is_autocast_enabled("cpu" if mask.is_cpu else "cuda"):
         return None
     with torch._C._DisableFuncTorch():
         if not forced and np.count_nonzero(mask.numpy()) > limit:
+            return None
+        if not (forced or matrix_for(layer.weight).is_fast):
             return None
     return cached_pattern(layer, mask, Pattern.from_mask)
 
@@ -67,4 +68,5 @@ def cached_pattern(
 def _equal(a: Tensor, b: Tensor) -> bool:
     if (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
         return False
-    return same_bytes(a, b) if a.is_cpu and launch.enabled else a.equal(b)
+    # On a mask, NumPy is ten times as fast as torch.
+    return np.array_equal(a.numpy(), b.numpy()) if a.is_cpu else a.equal(b)

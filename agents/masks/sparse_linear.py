@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .sparse_autograd import indexed_linear, is_traced, sparse_linear
 from .sparse_choice import cached_pattern, is_readable
 from .sparse_pattern import Pattern
-from .sparse_product import indexed_linear, is_traced, sparse_linear
 
 
 class SparseLinear(nn.Module):

@@ -1,15 +1,11 @@
 """Where a weight matrix is active, and the products that touch only those places."""
 
-import warnings
-from functools import cached_property
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from ..backends.cpu import sparse as kernels
-from ..backends.cpu.launch import compiled_for
-from ..backends.cpu.sparse_layout import Runs, cut_into_runs, tile_width
+from .sparse_products import Matrix, matrix_for
 
 
 class Pattern:
@@ -32,8 +28,7 @@ class Pattern:
             raise ValueError("a sparse layer takes fewer than 2³¹ edges, inputs and outputs")
         self._places = self.outputs * self.in_features + self.inputs
         _check_distinct(self._places, self.in_features)
-        self._by_output = _Matrix(self.outputs, self.inputs, shape)
-        self._by_input = _Matrix(self.inputs, self.outputs, (shape[1], shape[0]))
+        self._matrices: dict[Any, Matrix] = {}
 
     @classmethod
     def from_mask(cls, mask: Tensor) -> "Pattern":
@@ -44,12 +39,12 @@ class Pattern:
     def gather(self, dense: Tensor) -> Tensor:
         """The active entries of a matrix of W's shape."""
         _check("the weight", dense, *self.shape)
-        return _take(dense, self._places)
+        return matrix_for(dense).take(dense, self._places)
 
     def scatter(self, values: Tensor) -> Tensor:
         """W itself: zero but for `values`."""
         _check("the values", values, self.edges)
-        return _put(values, self._places, self.shape)
+        return matrix_for(values).put(values, self._places, self.shape)
 
     def forward(self, values: Tensor, x: Tensor, bias: Tensor | None = None) -> Tensor:
         """x Wᵀ + bias."""
@@ -57,79 +52,26 @@ class Pattern:
         _check("the input", x, len(x), self.in_features, like=values)
         if bias is not None:
             _check("the bias", bias, self.out_features, like=values)
-        return self._by_output.multiply(values, x, bias)
+        return self._matrix(x).multiply(values, x, bias)
 
     def backward_input(self, values: Tensor, grad: Tensor) -> Tensor:
         """grad W."""
         _check("the values", values, self.edges)
         _check("the gradient", grad, len(grad), self.out_features, like=values)
-        return self._by_input.multiply(values, grad, None)
+        return self._matrix(grad, transposed=True).multiply(values, grad, None)
 
     def backward_values(self, grad: Tensor, x: Tensor) -> Tensor:
         """The active entries of gradᵀ x."""
         _check("the input", x, len(x), self.in_features)
         _check("the gradient", grad, len(x), self.out_features, like=x)
-        return self._by_output.correlate(grad, x)
+        return self._matrix(x).correlate(grad, x)
 
-
-class _Matrix:
-    """W or its transpose. Each of its layouts is made when first used."""
-
-    def __init__(self, rows: Tensor, columns: Tensor, shape: tuple[int, int]) -> None:
-        self._rows, self._columns, self._shape = rows, columns, shape
-        self._layouts: dict[int, Runs] = {}
-
-    def multiply(self, values: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
-        if compiled_for(x):
-            return kernels.multiply(self._runs(len(x)), values, x, bias)
-        out = (self._csr(_widened(values)) @ _widened(x).T).T.contiguous()
-        return (out if bias is None else out.add_(bias.detach())).to(x.dtype)
-
-    def correlate(self, grad: Tensor, x: Tensor) -> Tensor:
-        if compiled_for(x):
-            return kernels.correlate(self._runs(len(x)), grad, x)
-        zeros = self._csr(_widened(x.new_zeros(len(self._rows))))
-        sums = torch.sparse.sampled_addmm(zeros, _widened(grad).T, _widened(x)).values()
-        return _put(sums.to(x.dtype), self._compressed[2], sums.shape)
-
-    def _runs(self, samples: int) -> Runs:
-        width = tile_width(samples)
-        if width not in self._layouts:
-            self._layouts[width] = cut_into_runs(self._rows, self._columns, self._shape, width)
-        return self._layouts[width]
-
-    @cached_property
-    def _compressed(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Each row's first edge, each edge's column, and the order that sorts the edges."""
-        order = (self._rows * self._shape[1] + self._columns).argsort()
-        rows = torch.arange(self._shape[0] + 1, device=order.device)
-        return torch.searchsorted(self._rows[order], rows).int(), self._columns[order].int(), order
-
-    def _csr(self, values: Tensor) -> Tensor:
-        starts, columns, order = self._compressed
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)")
-            return torch.sparse_csr_tensor(
-                starts, columns, values[order], self._shape, check_invariants=False
-            )
-
-
-def _take(source: Tensor, places: Tensor) -> Tensor:
-    if compiled_for(source) and places.is_cpu:
-        return kernels.take(source, places.numpy().view(np.uint64))
-    return source.detach().take(places)
-
-
-def _put(values: Tensor, places: Tensor, shape: tuple[int, ...]) -> Tensor:
-    out = values.new_zeros(shape)
-    if compiled_for(values) and places.is_cpu:
-        return kernels.put(values, places.numpy().view(np.uint64), out)
-    return out.put_(places, values.detach())
-
-
-def _widened(tensor: Tensor) -> Tensor:
-    """Torch's sparse operators lack the 16-bit types."""
-    return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32))
+    def _matrix(self, like: Tensor, transposed: bool = False) -> Matrix:
+        """W or its transpose, made when first used."""
+        if (key := (kind := matrix_for(like), transposed)) not in self._matrices:
+            ends = (self.inputs, self.outputs) if transposed else (self.outputs, self.inputs)
+            self._matrices[key] = kind(*ends, self.shape[::-1] if transposed else self.shape)
+        return self._matrices[key]
 
 
 def _check_distinct(places: Tensor, in_features: int) -> None:

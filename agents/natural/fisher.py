@@ -1,19 +1,19 @@
 """Products with a policy's Fisher information matrix, which is never formed."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from ..algorithms.rollout import Steps, network_inputs, read_steps
-from ..backends.cuda.replay import recorded
-from ..checks import check_number
-from ..networks.linearization import Linearization
+from ..algorithms.rollout import policy_weight, read_rollout
+from ..checks import NonNegative, checked
+from ..networks import adapter
 from ..networks.modules import Actor
+from ..seam import stage
 from .divergence import detached, mean_kl
-from .unfused import Unfused
+from .unfused import Unfused, at_minimum
 
 
 class Fisher:
@@ -26,19 +26,19 @@ class Fisher:
     changed, and neither are its `.grad` or any backend flag.
     """
 
+    @checked
     def __init__(
         self,
         model: nn.Module,
         distribution: Callable[[], Distribution],
-        damping: float = 0.0,
+        damping: NonNegative = 0.0,
         *,
         weight: Tensor | None = None,
     ) -> None:
-        check_number("damping", damping)
-        self._model, self._damping = model, damping
-        self._trainable = [p for p in model.parameters() if p.requires_grad]
+        self._parameters, self._damping = list(model.parameters()), damping
+        self._trainable = [p for p in self._parameters if p.requires_grad]
         with torch.enable_grad():
-            with Unfused():
+            with Unfused(), at_minimum():
                 new = distribution()
             if not isinstance(new, Distribution):
                 raise TypeError(
@@ -55,13 +55,15 @@ class Fisher:
         self._slopes = {p: slope for p, slope in pairs if slope is not None and slope.requires_grad}
 
     @staticmethod
-    def of_actor(actor: Actor, batch: TensorDictBase, damping: float = 0.0) -> "Fisher":
+    @checked
+    def of_actor(actor: Actor, batch: TensorDictBase, damping: NonNegative = 0.0) -> "Fisher":
         """The operator of a built-in actor on a collector's batch, with no double backward."""
-        steps = read_steps(batch, actor, actor)
-        return LinearizedFisher.of_steps(actor, steps, steps["weight"], damping)
+        rollout = read_rollout(batch, actor)
+        return policy_fisher(actor, rollout, policy_weight(rollout), damping)
 
     def __matmul__(self, vector: Tensor) -> Tensor:
-        product = flatten(self._model, self._product(unflatten(self._model, vector.detach())))
+        tangents = unflatten(self._parameters, vector.detach())
+        product = flatten(self._parameters, self._product(tangents))
         return product.add_(vector.detach(), alpha=self._damping) if self._damping else product
 
     def _product(self, tangents: Mapping[Tensor, Tensor]) -> Mapping[Tensor, Tensor]:
@@ -75,54 +77,26 @@ class Fisher:
         return dict(zip(self._trainable, found, strict=True))
 
 
-class LinearizedFisher(Fisher):
-    """F v = Jᵀ M J v, where M is the closed-form Fisher of the outputs of a built-in actor."""
-
-    def __init__(
-        self, actor: Actor, network: Linearization, outputs: Tensor, weight: Tensor, damping: float
-    ) -> None:
-        check_number("damping", damping)
-        self._model, self._damping = actor, damping
-        self._family, self._network, self._outputs = actor.family, network, outputs
-        self._share = (weight / weight.sum().clamp(min=1)).unsqueeze(-1)
-        self._products = 0
-        self._replay: Callable[[Tensor], Tensor] | None = None
-
-    @staticmethod
-    def of_steps(actor: Actor, steps: Steps, weight: Tensor, damping: float) -> "LinearizedFisher":
-        network = Linearization(actor.network)
-        outputs = network(*network_inputs(actor, steps))
-        return LinearizedFisher(actor, network, outputs, weight, damping)
-
-    def __matmul__(self, vector: Tensor) -> Tensor:
-        vector = vector.detach()
-        if not (self._outputs.is_cuda and self._network.is_written_out):
-            return super().__matmul__(vector)
-        unflatten(self._model, vector)  # a replay would broadcast a vector of the wrong shape
-        self._products += 1
-        if self._products == 2:  # the first product warms up, and may be the only one
-            self._replay = recorded(super().__matmul__, vector.to(self._outputs.dtype))
-        return (self._replay or super().__matmul__)(vector)
-
-    def _product(self, tangents: Mapping[Tensor, Tensor]) -> Mapping[Tensor, Tensor]:
-        moved = self._network.push(
-            {p: t if p.requires_grad else t * 0 for p, t in tangents.items()}
-        )
-        return self._network.pull(self._family.metric(self._outputs, moved) * self._share)
+@stage("fisher")
+def policy_fisher(
+    actor: nn.Module, steps: TensorDictBase, weight: Tensor, damping: float
+) -> Fisher:
+    """The operator of any actor, on a rollout or some of its steps."""
+    return Fisher(actor, lambda: adapter.distribution(actor, steps), damping, weight=weight)
 
 
-def flatten(model: nn.Module, parts: Mapping[Tensor, Tensor]) -> Tensor:
-    """One vector in the order of `model.parameters()`, with zeros for frozen or missing ones."""
+def flatten(parameters: Iterable[Tensor], parts: Mapping[Tensor, Tensor]) -> Tensor:
+    """One vector in the order of `parameters`, with zeros for frozen or missing ones."""
     return torch.cat(
         [
             parts[p].reshape(-1) if p.requires_grad and p in parts else p.new_zeros(p.numel())
-            for p in model.parameters()
+            for p in parameters
         ]
     )
 
 
-def unflatten(model: nn.Module, vector: Tensor) -> dict[Tensor, Tensor]:
-    parameters = list(model.parameters())
+def unflatten(parameters: Iterable[Tensor], vector: Tensor) -> dict[Tensor, Tensor]:
+    parameters = list(parameters)
     sizes = [p.numel() for p in parameters]
     if vector.shape != (sum(sizes),):
         raise ValueError(

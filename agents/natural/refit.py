@@ -51,7 +51,7 @@ def refitted(
         if not (kl.requires_grad and kl > _NEGLIGIBLE_KL):
             return
         slopes = torch.autograd.grad(kl, trainable, materialize_grads=True)
-        gradient = flatten(model, dict(zip(trainable, slopes, strict=True)))
+        gradient = flatten(model.parameters(), dict(zip(trainable, slopes, strict=True)))
         metric = fisher(_DAMPING) if fisher else Fisher(model, distribution, _DAMPING)
         step, _ = conjugate_gradient(metric.__matmul__, -gradient, _CG_STEPS)
         if not _descend(model, step, error, kl.detach()):
@@ -63,7 +63,7 @@ def _descend(model: nn.Module, step: Tensor, error: Callable[[], Tensor], start:
     """Take the longest share of the step that lowers the error, or leave the model as it was."""
     if not step.isfinite().all():
         return False
-    moves = unflatten(model, step)
+    moves = unflatten(model.parameters(), step)
     saved = {p: p.clone() for p in moves if p.requires_grad}
     for share in _SHARES:
         for parameter, value in saved.items():

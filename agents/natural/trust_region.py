@@ -3,18 +3,21 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Annotated
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from ..checks import check_count, check_number
+from ..checks import Count, Natural, NonNegative, Positive, Share, checked
 from .divergence import detached, mean_kl
 from .fisher import Fisher, flatten, unflatten
 from .solver import conjugate_gradient
 from .unfused import Unfused
 
 Objective = Callable[[Distribution], Tensor]
+Fraction = Annotated[Share, Field(gt=0)]
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ class TrustRegionStep:
     backtracks: int
 
 
+@checked
 @dataclass(frozen=True, kw_only=True)
 class TrustRegion:
     """Raises an objective as far as a limit on the KL divergence allows.
@@ -43,19 +47,12 @@ class TrustRegion:
             plain natural gradient, with a step size that meets the limit to second order.
     """
 
-    max_kl: float = 0.01
-    damping: float = 0.1
-    cg_steps: int = 10
+    max_kl: Positive = 0.01
+    damping: NonNegative = 0.1
+    cg_steps: Count = 10
     line_search: bool = True
-    backtracks: int = 10
-    backtrack_ratio: float = 0.8
-
-    def __post_init__(self) -> None:
-        check_number("max_kl", self.max_kl, above=True)
-        check_number("damping", self.damping)
-        check_number("backtrack_ratio", self.backtrack_ratio, 0, 1, above=True)
-        check_count("cg_steps", self.cg_steps)
-        check_count("backtracks", self.backtracks, 0)
+    backtracks: Natural = 10
+    backtrack_ratio: Fraction = 0.8
 
     def step(
         self,
@@ -74,27 +71,27 @@ class TrustRegion:
         trainable = [p for p in model.parameters() if p.requires_grad]
         fisher = fisher or Fisher(model, distribution, self.damping, weight=weight)
 
-        def unfused() -> Distribution:
+        def measure() -> tuple[Distribution, Tensor]:
             # cuDNN has no backward pass in evaluation mode, and would round the trials differently.
             with Unfused():
-                return distribution()
+                return (now := distribution()), objective(now)
 
         with torch.enable_grad():
-            old = unfused()
-            found = torch.autograd.grad(objective(old), trainable, materialize_grads=True)
-        gradient = flatten(model, dict(zip(trainable, found, strict=True)))
-        return search(self, model, gradient, fisher, detached(old), unfused, objective, weight)
+            old, before = measure()
+            found = torch.autograd.grad(before, trainable, materialize_grads=True)
+        gradient = flatten(model.parameters(), dict(zip(trainable, found, strict=True)))
+        return _search(self, model, gradient, fisher, detached(old), before, measure, weight)
 
 
 @torch.no_grad()
-def search(
+def _search(
     region: TrustRegion,
     model: nn.Module,
     gradient: Tensor,
     fisher: Fisher,
     old: Distribution,
-    distribution: Callable[[], Distribution],
-    objective: Objective,
+    before: Tensor,
+    measure: Callable[[], tuple[Distribution, Tensor]],
     weight: Tensor | None,
 ) -> TrustRegionStep:
     """Take the step, given the objective's gradient. The host reads the device once a trial."""
@@ -103,17 +100,17 @@ def search(
     # xᵀ F x comes from the residual, which saves a product.
     step = direction * (2 * region.max_kl / (direction @ (gradient - residual))).sqrt()
     # A model may refuse NaN weights, so an unusable step is tried as zero and reported below.
-    moves = unflatten(model, torch.where(step.isfinite().all(), step, 0.0))
+    moves = unflatten(model.parameters(), torch.where(step.isfinite().all(), step, 0.0))
     saved = {p: p.clone() for p in moves if p.requires_grad}
-    before, known = objective(old), (size, gradient @ step, residual.norm() / size)
+    known = size, gradient @ step, residual.norm() / size
     accepted, reason, error, trial = False, None, math.nan, 0
     try:
         for trial in range(region.backtracks + 1 if region.line_search else 1):
             share = region.backtrack_ratio**trial
             for parameter, start in saved.items():
                 parameter.copy_(start.add(moves[parameter], alpha=share))
-            new = distribution()
-            measured = (mean_kl(old, new, weight), objective(new) - before, *known)
+            new, after = measure()
+            measured = (mean_kl(old, new, weight), after - before, *known)
             kl, gain, norm, expected, error = torch.stack([m.double() for m in measured]).tolist()
             if reason := _unusable(norm, expected):
                 break

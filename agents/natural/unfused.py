@@ -4,7 +4,9 @@ cuDNN's have no second derivative, and no first one in evaluation mode. Turning 
 change a flag that every thread shares, so the calls are intercepted instead.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -13,14 +15,17 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from ..backends.cpu.lstm import FixedLayer, cell_step
+from ..networks.recurrent import lstm_cell, lstm_layer
+from ..seam import using
+
+AT_MINIMUM = ContextVar("at_minimum", default=False)
 
 Cell = Callable[..., list[Tensor]]
 """Maps a step's input term, the state, and the recurrent weight and bias to the next state."""
 
 
 def _lstm(drive: Tensor, state: Sequence[Tensor], weight: Tensor, bias: Any) -> list[Tensor]:
-    return list(cell_step(drive + F.linear(state[0], weight, bias), state[1])[:2])
+    return list(lstm_cell(drive + F.linear(state[0], weight, bias), state[1])[:2])
 
 
 def _gru(drive: Tensor, state: Sequence[Tensor], weight: Tensor, bias: Any) -> list[Tensor]:
@@ -47,12 +52,21 @@ _SEQUENCES: dict[Any, Cell] = {
 _CELLS: dict[Any, Cell] = {torch.lstm_cell: _lstm, torch.gru_cell: _gru}
 
 
-class Unfused(TorchFunctionMode):
-    """Within it, torch's recurrent layers run as plain products and elementwise operations.
+@contextmanager
+def at_minimum() -> Iterator[None]:
+    """For a graph whose loss has no slope, as the KL has none at new = old.
 
-    An LSTM layer becomes one node, whose own second derivative is left out. That is exact
-    where the first derivative of the loss vanishes, as the KL's does at new = old.
+    Its Hessian then lacks the layers' own second derivatives, so a backend may leave them out.
     """
+    token = AT_MINIMUM.set(True)
+    try:
+        yield
+    finally:
+        AT_MINIMUM.reset(token)
+
+
+class Unfused(TorchFunctionMode):
+    """Within it, torch's recurrent layers run as plain products and elementwise operations."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _SEQUENCES:
@@ -100,7 +114,11 @@ class Unfused(TorchFunctionMode):
         w_ih, w_hh, b_ih, b_hh, *projection = weights
         if cell is _lstm and not projection and sizes[0] == sizes[-1]:
             x = x.unflatten(0, (len(sizes), sizes[0]))
-            hidden, last_cell = _LSTMLayer.apply(x.flip(0) if backwards else x, *state, *weights)  # pyright: ignore[reportGeneralTypeIssues]
+            x, keep = x.flip(0) if backwards else x, x.new_ones(x.shape[:2])
+            with using():
+                hidden, last_cell, _ = lstm_layer(
+                    x, state[0], state[1], keep, w_ih, w_hh, b_ih, b_hh
+                )
             return (hidden.flip(0) if backwards else hidden).flatten(0, 1), [hidden[-1], last_cell]
         drives, outputs = F.linear(x, w_ih, b_ih).split(sizes), []
         for drive in reversed(drives) if backwards else drives:
@@ -117,32 +135,3 @@ class Unfused(TorchFunctionMode):
 
 def _as_list(state: Tensor | Sequence[Tensor]) -> list[Tensor]:
     return [state] if isinstance(state, Tensor) else list(state)
-
-
-class _LSTMLayer(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, h: Tensor, c: Tensor, *weights: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        ctx.layer = layer = FixedLayer(*(weight.detach() for weight in weights))
-        hidden = layer.run(x.detach(), h.detach(), c.detach(), x.new_ones(x.shape[:2]))
-        return hidden.clone(), layer.trace.cell[-1].clone()
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> Any:
-        return _Transpose.apply(ctx.layer, ctx.needs_input_grad[0], *gradients)
-
-
-class _Transpose(torch.autograd.Function):
-    """u ↦ Jᵀ u. It is linear, so its own backward pass is v ↦ J v."""
-
-    @staticmethod
-    def forward(ctx: Any, layer: FixedLayer, to_inputs: bool, d_hidden: Tensor, dc: Tensor) -> Any:
-        ctx.layer = layer
-        dx, dh, dc, d_weights = layer.pull(d_hidden.detach(), dc.detach(), to_inputs)
-        return dx, dh, dc, *d_weights
-
-    @staticmethod
-    def backward(ctx: Any, *tangents: Any) -> Any:
-        dx, dh, dc, *d_weights = (None if t is None else t.detach() for t in tangents)
-        return None, None, *ctx.layer.push(dx, dh, dc, d_weights)

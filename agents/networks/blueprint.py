@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ..masks.apply import apply_masks
 from ..masks.layers import MASKED_FORMS
-from .heads import FAMILIES
+from .heads import HEADS
 from .modules import Actor
 from .network import AppendLogStd, Network
 from .recurrent import ResettableLSTM
@@ -43,7 +43,7 @@ def describe_actor(actor: nn.Module) -> Arguments | None:
         kind, describe = _describers[type(layer)]
         layers.append({"kind": kind, "arguments": describe(layer)})
     return {
-        "family": actor.family.name,
+        "family": actor.head.name,
         "observation_shape": list(actor.network.observation_shape),
         "normalize": actor.network.normalizer is not None,
         "layers": layers,
@@ -56,7 +56,7 @@ def rebuild_actor(blueprint: Arguments, weights: Mapping[str, Tensor]) -> Actor:
     with torch.random.fork_rng(devices=[]):
         layers = [_builders[layer["kind"]](**layer["arguments"]) for layer in blueprint["layers"]]
     network = Network(blueprint["observation_shape"], layers, blueprint["normalize"])
-    actor = Actor(network, FAMILIES[blueprint["family"]])
+    actor = Actor(network, HEADS[blueprint["family"]])
     if all(weights[name].dtype is torch.float64 for name, _ in actor.named_parameters()):
         actor.double()
     add_saved_masks(actor, weights)

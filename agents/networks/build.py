@@ -2,34 +2,37 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import torch
+from pydantic import Field
 from torch import nn
 from torchrl import data as specs
 from torchrl.envs import EnvBase
 
-from ..checks import check_count
+from ..checks import Count, checked
 from ..masks.allocation import Allocation, random_masks, rescale_to_fan_in
 from ..masks.apply import apply_masks, maskable_weights
-from .heads import FAMILIES, Family, Gaussian
+from .heads import HEADS, Gaussian, Head
 from .modules import Actor, Critic
 from .network import AppendLogStd, Network
 from .recurrent import ResettableLSTM
 
 Memory = Literal["lstm"] | None
 Activation = Literal["tanh", "relu"]
+Span = Annotated[int, Field(ge=2)]
 _ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU}
 
 
+@checked
 def make_actor(
     env: EnvBase,
     *,
-    hidden: Sequence[int] = (64, 64),
+    hidden: Sequence[Count] = (64, 64),
     memory: Memory = None,
     memory_layers: int = 1,
-    memory_span: int | None = None,
-    channels: Sequence[int] = (),
+    memory_span: Span | None = None,
+    channels: Sequence[Count] = (),
     activation: Activation = "tanh",
     sparsity: float = 0.0,
     allocation: Allocation = "erk",
@@ -53,8 +56,8 @@ def make_actor(
         state_dependent_std: Whether the last layer computes log σ.
         normalize: Whether to standardise observations by running statistics.
     """
-    family, size = action_family(env)
-    computes_std = state_dependent_std and isinstance(family, Gaussian)
+    kind, size = action_head(env)
+    computes_std = state_dependent_std and isinstance(kind, Gaussian)
     if state_dependent_std and not computes_std:
         raise ValueError(
             "state_dependent_std needs continuous actions, and this env's are discrete"
@@ -72,14 +75,15 @@ def make_actor(
     return actor
 
 
+@checked
 def make_critic(
     env: EnvBase,
     *,
-    hidden: Sequence[int] = (64, 64),
+    hidden: Sequence[Count] = (64, 64),
     memory: Memory = None,
     memory_layers: int = 1,
-    memory_span: int | None = None,
-    channels: Sequence[int] = (),
+    memory_span: Span | None = None,
+    channels: Sequence[Count] = (),
     activation: Activation = "tanh",
     sparsity: float = 0.0,
     allocation: Allocation = "erk",
@@ -100,10 +104,10 @@ def actor_from_layers(
     env: EnvBase, layers: Sequence[nn.Module], log_std: float | None, normalize: bool
 ) -> Actor:
     """An actor whose last layer gives the means or logits, or with no `log_std` all outputs."""
-    family, size = action_family(env)
-    if isinstance(family, Gaussian) and log_std is not None:
+    kind, size = action_head(env)
+    if isinstance(kind, Gaussian) and log_std is not None:
         layers = [*layers, AppendLogStd(size, log_std)]
-    return Actor(Network(observation_shape(env), layers, normalize).to(env.device), family)
+    return Actor(Network(observation_shape(env), layers, normalize).to(env.device), kind)
 
 
 def observation_shape(env: EnvBase) -> tuple[int, ...]:
@@ -116,16 +120,16 @@ def observation_shape(env: EnvBase) -> tuple[int, ...]:
     return tuple(spec["observation"].shape[len(env.batch_size) :])
 
 
-def action_family(env: EnvBase) -> tuple[Family, int]:
+def action_head(env: EnvBase) -> tuple[Head, int]:
     """The env's kind of action, and its number of dimensions or choices."""
     spec: Any = env.action_spec
     shape = spec.shape[len(env.batch_size) :]
     if type(spec) is specs.OneHot and len(shape) == 1:
-        return FAMILIES["one_hot"], shape[0]
+        return HEADS["one_hot"], shape[0]
     if type(spec) is specs.Categorical and not shape:
-        return FAMILIES["categorical"], int(spec.n)
+        return HEADS["categorical"], int(spec.n)
     if isinstance(spec.dtype, torch.dtype) and spec.dtype.is_floating_point and len(shape) == 1:
-        return FAMILIES["gaussian"], shape[0]
+        return HEADS["gaussian"], shape[0]
     raise ValueError(
         f"the built-in actors take a vector of real actions or one discrete choice, not a "
         f"{type(spec).__name__} of shape {tuple(shape)}"
@@ -141,17 +145,8 @@ def _hidden_layers(
     channels: Sequence[int],
     activation: Activation,
 ) -> tuple[list[nn.Module], int]:
-    for name, sizes in (("hidden", hidden), ("channels", channels)):
-        if not isinstance(sizes, Sequence) or not all(type(n) is int and n > 0 for n in sizes):
-            raise ValueError(f"{name} must list positive widths, such as [64, 64], not {sizes!r}")
-    if memory not in (None, "lstm"):
-        raise ValueError(f"memory must be 'lstm' or None, not {memory!r}")
     if memory and (not hidden or memory_layers < 1):
         raise ValueError("an LSTM needs a width in hidden, and memory_layers of at least 1")
-    if memory_span is not None:
-        check_count("memory_span", memory_span, 2)
-    if activation not in _ACTIVATIONS:
-        raise ValueError(f"activation must be tanh or relu, not {activation!r}")
     if channels and len(shape) != 2:
         raise ValueError(f"channels needs observations of shape [channel, ring], not {shape}")
 

@@ -1,22 +1,16 @@
-"""Action distributions, as functions of a network's outputs.
+"""Action heads: distributions as functions of a network's outputs.
 
 The outputs are [means, log σ] for a Gaussian, and logits for a categorical distribution.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch import distributions as D
 from torch.nn import functional as F
 from torchrl.modules import IndependentNormal
-
-from ..backends.cpu.sampling import categorical_actions, gaussian_actions
-
-Sampler = Callable[[np.ndarray], np.ndarray]
 
 
 def _exp(columns: Tensor) -> Tensor:
@@ -24,7 +18,7 @@ def _exp(columns: Tensor) -> Tensor:
     return columns.contiguous().exp()
 
 
-class Family(ABC):
+class Head(ABC):
     name: ClassVar[str]
     keys: ClassVar[tuple[str, ...]]
     distribution_class: ClassVar[type[D.Distribution]]
@@ -38,10 +32,6 @@ class Family(ABC):
         """The likeliest action, or a sample that takes the same random draws as TorchRL's."""
 
     @abstractmethod
-    def sampler(self, envs: int, outputs: int) -> Sampler:
-        """`act` for float32 arrays of that shape, compiled, with the same random draws."""
-
-    @abstractmethod
     def metric(self, outputs: Tensor, tangent: Tensor) -> Tensor:
         """The Fisher information of the outputs, times a tangent."""
 
@@ -51,7 +41,7 @@ class Family(ABC):
         return self.distribution_class(**arguments, validate_args=False)
 
 
-class Gaussian(Family):
+class Gaussian(Head):
     name = "gaussian"
     keys = ("loc", "scale")
     distribution_class = IndependentNormal
@@ -70,23 +60,12 @@ class Gaussian(Family):
             return mean
         return torch.addcmul(mean, mean.new_empty(mean.shape).normal_(), _exp(log_std))
 
-    def sampler(self, envs: int, outputs: int) -> Sampler:
-        noise = np.empty((envs, outputs // 2), np.float32)
-        draw = torch.from_numpy(noise).normal_
-
-        def sample(values: np.ndarray) -> np.ndarray:
-            draw()
-            gaussian_actions(values, noise, actions := np.empty_like(noise))
-            return actions
-
-        return sample
-
     def metric(self, outputs: Tensor, tangent: Tensor) -> Tensor:
         d_mean, d_log_std = tangent.chunk(2, -1)
-        return torch.cat([d_mean * (-2 * outputs.chunk(2, -1)[1]).exp(), 2 * d_log_std], -1)
+        return torch.cat([d_mean * _exp(-2 * outputs.chunk(2, -1)[1]), 2 * d_log_std], -1)
 
 
-class Categorical(Family):
+class Categorical(Head):
     name = "categorical"
     keys = ("logits",)
     distribution_class = D.Categorical
@@ -99,17 +78,6 @@ class Categorical(Family):
             return outputs.argmax(-1)
         # The exponential race behind torch.multinomial, without its checks.
         return (outputs.softmax(-1) / outputs.new_empty(outputs.shape).exponential_()).argmax(-1)
-
-    def sampler(self, envs: int, outputs: int) -> Sampler:
-        noise = np.empty((envs, outputs), np.float32)
-        draw = torch.from_numpy(noise).exponential_
-
-        def sample(values: np.ndarray) -> np.ndarray:
-            draw()
-            categorical_actions(values, noise, actions := np.empty(envs, np.int64))
-            return actions
-
-        return sample
 
     def metric(self, outputs: Tensor, tangent: Tensor) -> Tensor:
         p = outputs.softmax(-1)
@@ -138,9 +106,5 @@ class OneHot(Categorical):
     def act(self, outputs: Tensor, deterministic: bool) -> Tensor:
         return F.one_hot(super().act(outputs, deterministic), outputs.shape[-1])
 
-    def sampler(self, envs: int, outputs: int) -> Sampler:
-        choose = super().sampler(envs, outputs)
-        return lambda values: (choose(values)[:, None] == np.arange(outputs)).astype(np.int64)
 
-
-FAMILIES = {family.name: family for family in (Gaussian(), Categorical(), OneHot())}
+HEADS = {head.name: head for head in (Gaussian(), Categorical(), OneHot())}

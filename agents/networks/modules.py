@@ -1,30 +1,28 @@
 """A `Network` as TorchRL sees it: an actor or a critic that reads and writes TensorDicts."""
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any, cast
 
-import numpy as np
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule, TensorDictModuleBase
 from torch import Tensor
 from torchrl.modules import ProbabilisticActor, recurrent_mode
 
-from ..backends.cpu.launch import compiled_for
+from ..checks import check_observations
+from ..seam import stage
 from . import relay
-from .heads import Family
-from .linearization import Linearization
+from .heads import Head
 from .network import Network
-from .on_arrays import ArrayNetwork
 from .recurrent import State
 
 LOG_PROB_KEY = "action_log_prob"
 VALUE_KEY = "state_value"
+WHOLE_SEQUENCES = "_whole_sequences"
+"""Marks steps [env, time] in order, whose state is zero wherever `is_init` is true."""
 
 Act = Callable[[Tensor, State], tuple[Tensor, Tensor, State]]
 """Maps observations and state to actions, the network's outputs and the next state."""
-ActOnArrays = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 
 class Actor(ProbabilisticActor):
@@ -34,62 +32,45 @@ class Actor(ProbabilisticActor):
     parameters. Recurrent state starts at zero and is relayed, so an env needs no primer.
     """
 
-    def __init__(self, network: Network, family: Family) -> None:
+    def __init__(self, network: Network, head: Head) -> None:
         super().__init__(
-            _DistributionParameters(network, family),  # pyright: ignore[reportArgumentType]
-            in_keys=list(family.keys),
-            distribution_class=family.distribution_class,
+            _DistributionParameters(network, head),  # pyright: ignore[reportArgumentType]
+            in_keys=list(head.keys),
+            distribution_class=head.distribution_class,
             return_log_prob=True,
             log_prob_key=LOG_PROB_KEY,
         )
-        self.family = family
+        self.family = head
 
     @property
     def network(self) -> Network:
         return cast(_DistributionParameters, self[0]).network
 
-    # The methods below let the fast collector work on raw tensors.
+    @property
+    def head(self) -> Head:
+        return self.family  # the name under which pickled actors hold it
 
     def initial_state(self, envs: int) -> State:
         return self.network.initial_state(envs)
 
     def stepper(self, deterministic: bool = False) -> Act:
-        """A function that acts without autograd. It is valid until the weights next change."""
-        if not deterministic and (on_arrays := self.array_stepper()):
+        """A function that takes one step on raw tensors, without autograd."""
 
-            def act_on_arrays(observation: Tensor, state: State) -> tuple[Tensor, Tensor, State]:
-                actions, outputs = on_arrays(observation.numpy(force=True))
-                return torch.from_numpy(actions), torch.from_numpy(outputs), state
-
-            return act_on_arrays
-        network, family = Linearization(self.network, differentiable=False), self.family
-        sampler = cache(family.sampler)
-
+        @torch.no_grad()
         def act(observation: Tensor, state: State) -> tuple[Tensor, Tensor, State]:
-            outputs = network.step(observation, state)
-            if deterministic or not compiled_for(outputs):
-                return family.act(outputs, deterministic), outputs, network.state
-            actions = torch.from_numpy(sampler(*outputs.shape)(outputs.numpy(force=True)))
-            return actions, outputs, network.state
+            outputs, state = self.network(observation.unsqueeze(0), state)
+            return self.head.act(outputs[0], deterministic), outputs[0], state
 
         return act
 
-    def array_stepper(self) -> ActOnArrays | None:
-        """`stepper` for NumPy arrays, if the network is small, feed-forward and on the CPU."""
-        if (network := ArrayNetwork.of(self.network)) is None:
-            return None
-        evaluate, sampler = network.evaluator(), cache(self.family.sampler)
-
-        def act(observation: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            outputs = evaluate(np.ascontiguousarray(observation, np.float32))
-            return sampler(*outputs.shape)(outputs), outputs
-
-        return act
+    @stage("acting")
+    def shortcut(self) -> Any:
+        """For the in-process collector: a quicker way to act than to be called, or None."""
 
     def policy_entries(self, outputs: Tensor, actions: Tensor) -> dict[str, Tensor]:
         """What calling the actor would have written beside these actions."""
-        log_prob = self.family.distribution(outputs).log_prob(actions)
-        return {**self.family.parameters(outputs), LOG_PROB_KEY: log_prob}
+        log_prob = self.head.distribution(outputs).log_prob(actions)
+        return {**self.head.parameters(outputs), LOG_PROB_KEY: log_prob}
 
 
 class Critic(TensorDictModule):
@@ -103,17 +84,20 @@ class Critic(TensorDictModule):
     def network(self) -> Network:
         return cast(Network, self.module)
 
+    def initial_state(self, envs: int) -> State:
+        return {f"critic_{key}": zeros for key, zeros in self.network.initial_state(envs).items()}
+
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:  # pyright: ignore[reportIncompatibleVariableOverride]
         return tensordict.set(VALUE_KEY, _run(self.network, tensordict, "critic_"))
 
 
 class _DistributionParameters(TensorDictModuleBase):
-    def __init__(self, network: Network, family: Family) -> None:
+    def __init__(self, network: Network, head: Head) -> None:
         super().__init__()
-        self.network, self.family = network, family
+        self.network, self.family = network, head
         reads, writes = _state_keys(network, "")
         self.in_keys = ["observation", *reads]
-        self.out_keys = [*family.keys, *writes, *relay.relay_keys(network.state_shapes)]
+        self.out_keys = [*head.keys, *writes, *relay.relay_keys(network.state_shapes)]
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         keys = self.network.state_shapes
@@ -133,8 +117,9 @@ def _state_keys(network: Network, prefix: str) -> tuple[list[Any], list[Any]]:
 def _run(network: Network, tensordict: TensorDictBase, prefix: str) -> Tensor:
     observation, shape = tensordict["observation"], network.observation_shape
     batch = observation.shape[: observation.ndim - len(shape)]
-    if observation.shape[len(batch) :] != shape:
-        raise ValueError(f"observations must end in shape {shape}, not {tuple(observation.shape)}")
+    check_observations(observation.shape[len(batch) :], shape)
+    if WHOLE_SEQUENCES in tensordict.keys() and network.state_shapes:  # noqa: SIM118
+        return _run_whole_sequences(network, tensordict, prefix)
     envs = batch.numel()
     state = network.initial_state(envs)
     if state and batch and recurrent_mode():
@@ -151,6 +136,17 @@ def _run(network: Network, tensordict: TensorDictBase, prefix: str) -> Tensor:
     for key, value in state.items():
         tensordict.set(("next", prefix + key), value.reshape(*batch, *value.shape[1:]))
     return outputs.reshape(*batch, -1)
+
+
+def _run_whole_sequences(network: Network, tensordict: TensorDictBase, prefix: str) -> Tensor:
+    """In one call. Outside autograd, a critic also writes its state after each step."""
+    state = {key: tensordict[prefix + key][:, 0] for key in network.state_shapes}
+    keep = ~tensordict["is_init"][..., 0].T
+    options = {"every_state": True} if prefix and not torch.is_grad_enabled() else {}
+    outputs, state = network(tensordict["observation"].transpose(0, 1), state, keep, **options)
+    for key, value in state.items() if options else ():
+        tensordict.set(("next", prefix + key), value.transpose(0, 1))
+    return outputs.transpose(0, 1)
 
 
 def _run_sequences(

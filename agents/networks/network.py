@@ -1,10 +1,13 @@
 """The body of every built-in actor and critic: a normaliser, then a chain of layers."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..checks import check_observations
+from ..seam import stage
 from .normalizer import Normalizer
 from .recurrent import Recurrent, State
 
@@ -44,24 +47,41 @@ class Network(nn.Module):
         return {key: self.like.new_zeros(envs, *shape) for key, shape in self.state_shapes.items()}
 
     def forward(
-        self, observation: Tensor, state: State | None = None, keep: Tensor | None = None
+        self,
+        observation: Tensor,
+        state: State | None = None,
+        keep: Tensor | None = None,
+        **options: Any,
     ) -> tuple[Tensor, State]:
-        """The outputs and the last state. `keep` [time, env] is 0.0 where an episode starts."""
+        """The outputs and the last state. `keep` [time, env] is 0.0 where an episode starts.
+
+        `options` go to the recurrent layer.
+        """
+        check_observations(observation.shape[2:], self.observation_shape)
         steps, envs = observation.shape[:2]
         x = observation.flatten(0, 1).to(self.like.dtype)
         if self.normalizer is not None:
             x = self.normalizer(x)
         following: State = {}
-        for layer in self.layers:
+        for layer in in_turn(self.layers, x):
             if isinstance(layer, Recurrent):
-                keep = x.new_ones(steps, envs) if keep is None else keep
+                keep = x.new_ones(steps, envs) if keep is None else keep.to(x.dtype)
                 x, following = layer(
-                    x.unflatten(0, (steps, envs)), state or self.initial_state(envs), keep
+                    x.unflatten(0, (steps, envs)),
+                    state or self.initial_state(envs),
+                    keep,
+                    **options,
                 )
                 x = x.flatten(0, 1)
             else:
                 x = layer(x)
         return x.unflatten(0, (steps, envs)), following
+
+
+@stage("layers", always=False)
+def in_turn(layers: Iterable[nn.Module], x: Tensor) -> Iterable[Callable[..., Any]]:
+    """What to call on `x`, one after another. A backend may join several layers into one."""
+    return layers
 
 
 class AppendLogStd(nn.Module):

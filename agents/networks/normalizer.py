@@ -2,15 +2,8 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-
-from ..backends.cpu.dense import standardise
-from ..backends.cpu.launch import compiled_for
-from ..backends.cpu.moments import merge_moments
-
-_NARROW = 32  # columns; torch sums fewer slowly, and more faster than the kernel
 
 
 class Moments(nn.Module):
@@ -29,18 +22,13 @@ class Moments(nn.Module):
     @torch.no_grad()
     def update(self, samples: Tensor) -> None:
         """Merge a batch (Chan et al. 1979). One that holds NaN or infinity is ignored."""
-        samples = samples.reshape(-1, *self.mean.shape)
-        is_exact = self.mean.is_cpu and self.mean.dtype is torch.float64
-        if compiled_for(samples) and is_exact and self.mean.numel() <= _NARROW:
-            rows = samples.reshape(len(samples), self.mean.numel()).contiguous().numpy(force=True)
-            kept = (buffer.numpy().reshape(-1) for buffer in (self.mean, self.variance, self.count))
-            merge_moments(rows, *kept, np.empty((2, self.mean.numel())))
-            return
-        samples = samples.to(self.mean.dtype)
-        mean = samples.mean(0)
-        variance = (samples - mean).square().mean(0)
-        count = self.count + len(samples)
-        share, shift = len(samples) / count, mean - self.mean
+        # Torch sums much faster along the last axis.
+        rows = samples.reshape(-1, *self.mean.shape).movedim(0, -1)
+        rows = rows.to(self.mean.dtype, memory_format=torch.contiguous_format, copy=True)
+        mean = rows.mean(-1)
+        variance = rows.sub_(mean.unsqueeze(-1)).square_().mean(-1)
+        count = self.count + rows.shape[-1]
+        share, shift = rows.shape[-1] / count, mean - self.mean
         variance = torch.lerp(self.variance, variance, share) + share * (1 - share) * shift**2
         usable = variance.isfinite().all()
         self.mean.add_(torch.where(usable, share * shift, 0.0))
@@ -59,16 +47,3 @@ class Normalizer(Moments):
     def forward(self, observation: Tensor) -> Tensor:
         scaled = (observation - self.mean) * self.gain()
         return scaled.to(observation.dtype).clamp(-self.LIMIT, self.LIMIT)
-
-    def frozen(self) -> "FrozenNormalizer":
-        return FrozenNormalizer(self.mean, self.gain())
-
-
-class FrozenNormalizer:
-    """The same map without autograd, for many calls between two updates."""
-
-    def __init__(self, mean: Tensor, gain: Tensor) -> None:
-        self._mean, self._gain = mean, gain
-
-    def __call__(self, observation: Tensor) -> Tensor:
-        return standardise(observation, self._mean, self._gain, Normalizer.LIMIT)

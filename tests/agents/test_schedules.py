@@ -96,11 +96,11 @@ def test_pruning_follows_its_window_and_reports_each_change():
     [
         (lambda: GradualPruning(1.0), r"\[0, 1\)"),
         (lambda: GradualPruning(start=0.9, end=0.2), "end must be"),
-        (lambda: GradualPruning(scope="layer"), "erk, uniform or global"),
+        (lambda: GradualPruning(scope="layer"), "one of erk, uniform, global"),
         (SET, "the actor is dense"),
         (lambda: RigL(fraction=2), "fraction must be"),
         (lambda: UnitPruning((8, 3)), r"\[6, 5\] can't shrink to \[8, 3\]"),
-        (lambda: UnitPruning((0, 3)), "positive widths"),
+        (lambda: UnitPruning((0, 3)), "hidden must be .* at least 1"),
     ],
 )
 def test_a_schedule_that_cannot_work_is_refused(schedule, message):

@@ -19,7 +19,7 @@ from sparsefly.agents import (
     make_actor,
     make_critic,
 )
-from sparsefly.agents.algorithms.rollout import log_probabilities
+from sparsefly.agents.algorithms.rollout import read_rollout
 from sparsefly.training import Trainer
 
 ALGORITHMS = {
@@ -63,8 +63,9 @@ def test_it_learns_with_ratios_of_one_and_exact_counts(algorithm, memory, schedu
     agent, update, errors = trainer.agent, trainer.agent.update, []
 
     def checked_update(batch, progress):
-        steps = agent._read(batch)
-        errors.append((log_probabilities(agent.actor, steps) - steps["log_prob"]).abs().max())
+        steps = read_rollout(batch, agent.actor)
+        log_prob = agent.distribution(steps).log_prob(steps["action"])
+        errors.append((log_prob - steps["action_log_prob"]).abs().max())
         return update(batch, progress)
 
     agent.update = checked_update

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...agents.connectome import lesion, lesioned_ids, random_lesion
-from ...agents.networks.build import action_family, observation_shape
+from ...agents.networks.build import action_head, observation_shape
 from ...envs.base import BatchedEnv
 from ...envs.fly import FlyEnv
 from ..config.experiment import build_env
@@ -58,7 +58,7 @@ def _config(options: Namespace) -> Config:
 
 
 def _check_fit(policy: Any, env: BatchedEnv) -> None:
-    network, (family, size) = policy.network, action_family(env)
+    network, (family, size) = policy.network, action_head(env)
     if (shape := observation_shape(env)) != network.observation_shape:
         raise ValueError(
             f"the policy takes observations of shape {network.observation_shape}, not {shape}"

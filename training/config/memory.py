@@ -8,7 +8,7 @@ from typing import Any
 import psutil
 import torch
 
-from ...agents.networks.build import action_family, observation_shape
+from ...agents.networks.build import action_head, observation_shape
 from ...envs.base import BatchedEnv
 
 _FLOAT = 4
@@ -41,7 +41,7 @@ def estimate_bytes(config: dict[str, Any], example: BatchedEnv) -> dict[str, int
     networks = [config[part] for part in ("actor", "critic") if "hidden" in config[part]]
     weights = sum(_weights(shape, network) for network in networks)
     widest = max(max(network["hidden"], default=0) for network in networks)
-    action = action_family(example)[1] if example.action_spec.dtype.is_floating_point else 1
+    action = action_head(example)[1] if example.action_spec.dtype.is_floating_point else 1
     stored = frames * (2 * inputs + action + _SCALARS_A_FRAME) * (1 + agent.get("lag", 0))
     return {
         "rollouts: lower frames_per_batch or env.num_envs": _FLOAT * stored,

@@ -17,13 +17,13 @@ from ...agents.masks.allocation import Sparsity
 from ...agents.masks.layers import MaskedLinear
 from ...agents.masks.sparse_choice import Execution
 from ...agents.networks.build import make_actor, make_critic
-from ...agents.schedules import Schedule
+from ...agents.schedules import Sparsifying
 from ...envs.registry import TASKS, make_env
 from ..runs.run import Run
 from ..trainer import Trainer
 
 ALGORITHMS: dict[str, Any] = {"ppo": PPO, "trpo": TRPO, "online_ac": OnlineActorCritic}
-PRUNING: dict[str, Any] = {"none": Schedule, "gradual": GradualPruning, "set": SET, "rigl": RigL}
+PRUNING: dict[str, Any] = {"none": Sparsifying, "gradual": GradualPruning, "set": SET, "rigl": RigL}
 
 TRAINER_KEYS = ("frames_per_batch", "backend")
 """The trainer's arguments that are keys at the top level, and not under `collector`."""

@@ -165,10 +165,13 @@ def read_config(run_dir: StrPath) -> dict[str, Any]:
     return config
 
 
-def append_metrics(folder: Path, row: Mapping[str, Any]) -> None:
+def append_metrics(folder: Path, row: Mapping[str, Any], start: int | None = None) -> int:
+    """Returns where the row starts. Given that again, it replaces the row."""
     path = folder / METRICS
     with naming_failures(path), path.open("ab") as file:
+        start = file.tell() if start is None else file.truncate(start)
         file.write(json.dumps(_finite(row)).encode() + b"\n")
+    return start
 
 
 def scan_metrics(folder: Path, offset: int = 0) -> Iterator[tuple[dict[str, Any], int]]:

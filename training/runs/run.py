@@ -7,16 +7,18 @@ import weakref
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Annotated, Any, Self, cast
 
-from ...agents.checks import check_count
+from pydantic import Field
+
+from ...agents.checks import Count, Natural, checked
 from ...agents.masks.census import count_weights
 from ...agents.networks.blueprint import describe_actor
 from ...envs.drawing import plot_flights
 from ...envs.fly import FlyEnv
 from ..evaluation import Evaluation
 from ..tracking.tracker import Tracker, resolve_uri, without_passwords
-from ..trainer import Stats, Trainer
+from ..trainer import Stats, Trainer, as_number
 from . import folder as files
 from .checkpoints import Checkpoints
 from .plots import plot_learning_curve, plot_masks, save_figure
@@ -38,6 +40,7 @@ class Run:
         eval_episodes: For the final evaluation, by default the task's own number. 0 skips it.
     """
 
+    @checked
     def __init__(
         self,
         trainer: Trainer,
@@ -48,14 +51,10 @@ class Run:
         experiment: str = "sparsefly",
         tags: Mapping[str, Any] | None = None,
         resume: bool = False,
-        checkpoint_seconds: float = 30.0,
-        keep_checkpoints: int = 3,
-        eval_episodes: int | None = None,
+        checkpoint_seconds: Annotated[float, Field(ge=0)] = 30.0,
+        keep_checkpoints: Count = 3,
+        eval_episodes: Natural | None = None,
     ) -> None:
-        if not (isinstance(checkpoint_seconds, int | float) and checkpoint_seconds >= 0):
-            raise ValueError(f"checkpoint_seconds must be 0 or more, not {checkpoint_seconds!r}")
-        check_count("keep_checkpoints", keep_checkpoints)
-        check_count("eval_episodes", 0 if eval_episodes is None else eval_episodes, 0)
         if not (isinstance(experiment, str) and experiment.strip()):
             raise ValueError(f"experiment must be a name, not {experiment!r}")
         self.path = Path(run_dir).expanduser().absolute()
@@ -66,6 +65,9 @@ class Run:
         self._checkpoints = Checkpoints(self.path, keep_checkpoints)
         self._checkpoint_seconds, self._signals = checkpoint_seconds, HeldSignals()
         self._recent_episodes, self._recent_returns = 0, 0.0
+        self._last: tuple[Stats, dict[str, Any], int] | None = (
+            None  # its row, and where that starts
+        )
         self._is_used = self._is_open = self._in_with = False
         with ExitStack() as held:
             held.callback(files.Claim(self.path, resume).release)
@@ -88,6 +90,7 @@ class Run:
     def iterate(self, total_frames: int | float) -> Iterator[Stats]:
         """`Trainer.iterate`, recorded. However the loop ends, the run is saved and closed.
 
+        Figures that the loop body puts in `stats.metrics` are recorded with the rest.
         Ctrl-C and SIGTERM wait for the iteration to end and be saved, and then raise
         KeyboardInterrupt and SystemExit.
         """
@@ -114,6 +117,7 @@ class Run:
             for stats in self._loop:
                 self._write_row(stats)
                 yield stats
+                self._amend_row()
                 if self._signals.received or not self._is_open:
                     break
                 if time.monotonic() - self._saved_at >= self._checkpoint_seconds:
@@ -145,9 +149,22 @@ class Run:
     def _write_row(self, stats: Stats) -> None:
         row = {key: value for key, value in vars(stats).items() if key not in ("metrics", "notes")}
         notes = {"notes": stats.notes} if stats.notes else {}
-        files.append_metrics(self.path, row | stats.metrics | notes | {"timestamp": time.time()})
+        row |= stats.metrics | notes | {"timestamp": time.time()}
+        self._last = stats, row, files.append_metrics(self.path, row)
         self._recent_episodes += stats.episodes
         self._recent_returns += stats.episodes * (stats.episode_return or 0.0)
+
+    def _amend_row(self) -> None:
+        """Write the last row again if the loop body has added to its figures."""
+        if self._last is None:
+            return
+        (stats, row, start), self._last = self._last, None
+        added = {str(k): v for k, v in stats.metrics.items() if k not in row or row[k] is not v}
+        if taken := added.keys() & {*vars(stats), "timestamp"}:
+            raise ValueError(f"the run itself logs {min(taken)!r}: give your figure another name")
+        added = {k: v if v is None else as_number(k, v) for k, v in added.items()}
+        if added:
+            files.append_metrics(self.path, row | added, start)
 
     def _save(self) -> None:
         episodes = self._recent_episodes
@@ -167,6 +184,7 @@ class Run:
             self._loop.close()
             if self._trainer.can_save:
                 self._save()
+            self._amend_row()
             if error is None and status != "killed" and self._eval_episodes != 0:
                 evaluation = self._trainer.evaluate(episodes=self._eval_episodes)
             self._draw(evaluation)
@@ -207,6 +225,9 @@ class Run:
         self.summary = {
             "status": status if error is None else "failed",
             "error": None if error is None else _describe(error),
+            "backend": trainer.backend,
+            "backend_notes": trainer.backend_notes,
+            "device": str(trainer.agent.device),
             "frames": trainer.frames,
             "seconds": trainer.seconds,
             "frames_per_second": trainer.frames / (trainer.seconds or math.inf),

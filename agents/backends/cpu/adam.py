@@ -1,4 +1,4 @@
-"""Gradient clipping and an Adam step on flat arrays. `agent.apply_gradients` is the plain form."""
+"""Gradient clipping and an Adam step on flat arrays. `descent.gradient_step` is the plain form."""
 
 import math
 from typing import Any

@@ -1,14 +1,13 @@
 """A chain of small linear layers and activations, as one kernel for each of f, J v and Jᵀ u.
 
 A block of rows goes through every layer while it is in the cache, and threads meet only once.
-`stages._Linear` and `stages._Activation` are the plain forms.
 
 The layers' parameters are packed into one vector, each weight followed by its bias, and their
 outputs lie side by side in one matrix. A row of `plan` describes one layer.
 """
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +15,6 @@ from numba import prange
 from numpy import float32 as f32
 from torch import Tensor
 
-from ...checks import check_observations
 from .dense import (
     BLOCK_ROWS,
     TILE_ROWS,
@@ -34,25 +32,16 @@ _INPUTS, _OUTPUTS, _ACTIVATION, _OFFSET, _COLUMN = range(5)
 _ROWS_PER_PIECE, _MOST_PIECES = 128, 16
 
 
-class Layer(NamedTuple):
-    weight: Tensor
-    mask: Tensor | None
-    bias: Tensor
-    activation: int
-
-
 class FixedChain:
-    """The chain at fixed weights. `run` it, then `push` or `pull`.
+    """A list of `Link`s at fixed weights. `run` it, then `jvp` or `vjp`.
 
     `set_weights`, `forward` and `backward` do the same on arrays, for a loop that trains it.
     """
 
-    def __init__(self, layers: Sequence[Layer]) -> None:
+    def __init__(self, layers: Sequence[Any]) -> None:
         rows, offset, column = [], 0, 0
         for layer in layers:
             outputs, inputs = layer.weight.shape
-            if rows and rows[-1][_OUTPUTS] != inputs:
-                raise ValueError(f"a layer of {inputs} inputs follows {rows[-1][_OUTPUTS]} outputs")
             rows.append((inputs, outputs, layer.activation, offset, column))
             offset, column = offset + outputs * (inputs + 1), column + outputs
         self._rows, self._plan, self.size, self._width = rows, np.array(rows), offset, column
@@ -85,7 +74,6 @@ class FixedChain:
         fixed = self._plan, self._transposed, mean, gain, limit, tail, *scratch
 
         def evaluate(x: np.ndarray) -> np.ndarray:
-            check_observations(x.shape[1:], (inputs,))
             _evaluate(x, out := np.empty((len(x), outputs), f32), *fixed)
             return out
 
@@ -98,23 +86,23 @@ class FixedChain:
         sums, dx = np.zeros((pieces, self.size), f32), np.empty_like(x if to_inputs else x[:0])
         scratch = np.empty((pieces, 2 * BLOCK_ROWS, self._width), f32)
         work = 2 * len(x) * self.size
-        _pull(work, self._plan, self._weights, x, self._values, d, scratch, sums, dx)
+        _vjp(work, self._plan, self._weights, x, self._values, d, scratch, sums, dx)
         _sum_active(sums, self._active, gradient)
         return dx
 
     def run(self, inputs: Tensor) -> Tensor:
         return torch.from_numpy(self.forward(np.ascontiguousarray(inputs.numpy())))
 
-    def push(self, d_inputs: Tensor | None, tangents: Sequence[Tensor]) -> Tensor:
+    def jvp(self, d_inputs: Tensor | None, tangents: Sequence[Tensor]) -> Tensor:
         """The tangent of the outputs, given those of `parameters`."""
         x, moved = self._x, np.empty_like(self._values)
         dx = x[:0] if d_inputs is None else np.ascontiguousarray(d_inputs.numpy())
         along = self._packed(joined(tangents))[1]
         work = 2 * len(x) * self.size
-        _push(work, self._plan, self._transposed, along, x, dx, self._values, moved)
+        _jvp(work, self._plan, self._transposed, along, x, dx, self._values, moved)
         return torch.from_numpy(self._last(moved))
 
-    def pull(self, d_outputs: Tensor, to_inputs: bool) -> tuple[Tensor | None, list[Tensor]]:
+    def vjp(self, d_outputs: Tensor, to_inputs: bool) -> tuple[Tensor | None, list[Tensor]]:
         """The gradients of the inputs if asked, and of `parameters`."""
         gradient = np.empty(self.size, f32)
         dx = self.backward(np.ascontiguousarray(d_outputs.numpy()), gradient, to_inputs)
@@ -129,7 +117,7 @@ class FixedChain:
         return straight, transposed
 
     def _last(self, values: np.ndarray) -> np.ndarray:
-        return np.ascontiguousarray(values[:, self._rows[-1][_COLUMN] :])
+        return values[:, self._rows[-1][_COLUMN] :].copy()
 
 
 def joined(tensors: Iterable[Tensor]) -> np.ndarray:
@@ -244,16 +232,16 @@ def _evaluate(
 
 
 @Threaded
-def _push(
+def _jvp(
     parts: int, plan: Any, transposed: Any, along: Any, x: Any, dx: Any, values: Any, moved: Any
 ) -> None:
     for part in prange(parts):
         first, stop = share(len(x), TILE_ROWS, np.intp(part), parts)
-        _push_rows(plan, transposed, along, x, dx, values, moved, first, stop)
+        _jvp_rows(plan, transposed, along, x, dx, values, moved, first, stop)
 
 
 @kernel
-def _push_rows(
+def _jvp_rows(
     plan: Any, transposed: Any, along: Any, x: Any, dx: Any, values: Any, moved: Any,
     first: int, stop: int,
 ) -> None:  # fmt: skip
@@ -272,7 +260,7 @@ def _push_rows(
 
 
 @Threaded
-def _pull(
+def _vjp(
     parts: int,
     plan: Any,
     weights: Any,
@@ -286,11 +274,11 @@ def _pull(
     for part in prange(parts):
         for piece in range(np.intp(part), len(sums), parts):
             first, stop = share(len(x), TILE_ROWS, piece, len(sums))
-            _pull_rows(plan, weights, x, values, d, scratch[piece], sums[piece], dx, first, stop)
+            _vjp_rows(plan, weights, x, values, d, scratch[piece], sums[piece], dx, first, stop)
 
 
 @kernel
-def _pull_rows(
+def _vjp_rows(
     plan: Any, weights: Any, x: Any, values: Any, d: Any, flowing: Any, sums: Any, dx: Any,
     first: int, stop: int,
 ) -> None:  # fmt: skip

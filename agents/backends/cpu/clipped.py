@@ -1,51 +1,29 @@
-"""PPO's clipped loss and its gradient in one pass. `objectives.clipped_loss` is the plain form."""
+"""PPO's clipped loss and its gradient in one pass. `losses.PPOLoss` is the plain form."""
 
 import math
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from .launch import inlined, kernel
 
 _LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
-def clipped_gradient_compiled(
-    outputs: Tensor,
-    action: Tensor,
-    log_prob: Tensor,
-    advantage: Tensor,
-    weight: Tensor,
-    clip: float,
-    entropy_weight: float,
-) -> tuple[Tensor, Tensor]:
-    rows = weight.numel()
-    values, taken = (x.contiguous().numpy().reshape(rows, -1) for x in (outputs, action))
-    columns = [x.contiguous().numpy().reshape(rows) for x in (log_prob, advantage, weight)]
-    gradient, statistics = clipped_gradient_of_arrays(
-        values, taken, *columns, clip=clip, entropy_weight=entropy_weight
-    )
-    return torch.from_numpy(gradient.reshape(outputs.shape)), torch.from_numpy(statistics).float()
+def clipped_gradient(
+    outputs: np.ndarray, action: np.ndarray, old_log_prob: np.ndarray, weight: np.ndarray,
+    advantage: np.ndarray, clip: float, entropy_weight: float,
+) -> tuple[np.ndarray, np.ndarray]:  # fmt: skip
+    """The gradient of the outputs, and the policy loss, entropy, KL and share of clipped ratios.
 
-
-def clipped_gradient_of_arrays(
-    outputs: np.ndarray,
-    action: np.ndarray,
-    *columns: np.ndarray,
-    clip: float,
-    entropy_weight: float,
-) -> tuple[np.ndarray, np.ndarray]:
-    """Real actions mean a Gaussian, and integer ones a categorical distribution."""
-    is_real, taken = action.dtype.kind == "f", action.reshape(len(outputs), -1)
-    if is_real and 2 * taken.size != outputs.size:  # the kernels check no bounds
-        raise ValueError(
-            f"the actor gives {outputs.shape[1] // 2} actions, but the batch has {taken.shape[1]}"
-        )
+    Real actions mean a Gaussian, and integer ones a categorical distribution.
+    """
+    is_real, columns = action.dtype.kind == "f", (old_log_prob, advantage, weight)
+    if action.shape[1] != (wanted := outputs.shape[1] / 2 if is_real else 1):  # no bounds checks
+        raise ValueError(f"the actor gives {wanted:g} actions, but the batch has {action.shape[1]}")
     gradient, statistics = np.empty_like(outputs), np.zeros(4)
     run = _gaussian if is_real else _categorical
-    run(outputs, taken, *columns, float(clip), float(entropy_weight), gradient, statistics)
+    run(outputs, action, *columns, float(clip), float(entropy_weight), gradient, statistics)
     return gradient, statistics
 
 

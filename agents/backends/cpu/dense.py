@@ -43,27 +43,6 @@ def affine_gradients(d_outputs: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor]
     return torch.from_numpy(weight), torch.from_numpy(bias)
 
 
-def tanh(inputs: Tensor) -> Tensor:
-    if not compiled_for(inputs):
-        return inputs.tanh()
-    values = inputs.contiguous().numpy()
-    out = np.empty(values.shape, f32)
-    _tanh(12 * out.size, values.reshape(-1), out.reshape(-1))
-    return torch.from_numpy(out)
-
-
-def standardise(inputs: Tensor, mean: Tensor, gain: Tensor, limit: float) -> Tensor:
-    """`(inputs - mean) * gain`, worked out in the precision of `mean` and clipped to ±`limit`."""
-    if not compiled_for(inputs):
-        return ((inputs - mean) * gain).clamp(-limit, limit).to(inputs.dtype)
-    values = inputs.contiguous().numpy()
-    out = np.empty(values.shape, f32)
-    rows = (len(values), -1)
-    shift, scale = mean.numpy().reshape(-1), gain.numpy().reshape(-1)
-    standardise_rows(values.reshape(rows), shift, scale, limit, out.reshape(rows))
-    return torch.from_numpy(out)
-
-
 @inlined
 def fast_tanh(x: Any) -> Any:
     """A ratio of polynomials that vectorises, within 4e-7 of tanh. The coefficients are Eigen's."""
@@ -187,19 +166,6 @@ def _sum_over_rows(
             top = min(unit + 4 * TILE_ROWS, stop)
             block = weight[unit:top]
             multiply(block, d_outputs[row:end, unit:top].T, inputs[row:end], block)
-
-
-@Threaded
-def _tanh(parts: int, values: Any, out: Any) -> None:
-    for part in prange(parts):
-        first, stop = share(len(values), 4 * LANES, np.intp(part), parts)
-        _tanh_of(values[first:stop], out[first:stop])
-
-
-@kernel
-def _tanh_of(values: Any, out: Any) -> None:
-    for index in range(len(values)):
-        out[index] = fast_tanh(values[index])
 
 
 @kernel

@@ -1,7 +1,9 @@
-"""Compiles kernels, decides when they apply, and spreads them over torch's threads."""
+"""Compiles kernels, and spreads them over torch's threads."""
 
+import zlib
 from collections.abc import Callable
 from functools import cache
+from pathlib import Path
 from types import FunctionType
 from typing import Any
 
@@ -22,21 +24,23 @@ _UNCOUNTED: dict[str, Any] = {**_OPTIONS, "_nrt": False}
 # Multiply-adds that take about as long as waking another thread.
 _WORK_PER_THREAD = 1_500_000
 
-enabled = True
-"""Tests and benchmarks turn this off to get the plain-torch forms."""
+# Numba's cache notices edits only to a kernel's own file, so each name covers all the files here.
+_VERSION = zlib.crc32(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py")))))
 
 
 def compiled_for(tensor: Tensor) -> bool:
     """Whether the kernels serve this tensor. Other devices and types use plain torch."""
-    return enabled and tensor.is_cpu and tensor.dtype is torch.float32
+    return tensor.is_cpu and tensor.dtype is torch.float32
 
 
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile a function that allocates nothing, and so needs no reference counts."""
+    function.__qualname__ += f"_{_VERSION:x}"
     return numba.njit(**_UNCOUNTED)(function)
 
 
 def inlined(function: Callable[..., Any]) -> Any:
+    function.__qualname__ += f"_{_VERSION:x}"
     return numba.njit(forceinline=True, **_UNCOUNTED)(function)
 
 

@@ -46,9 +46,7 @@ def tangents(
                 multiply(dz[t, low:high], dh[low:high], recurrent, dz[t, low:high])
                 for n in range(low, high):
                     carry = keep[t, n]
-                    _push(
-                        gates[t, n], cell[t, n], squashed[t, n], carry, dz[t, n], dc[n], out[t, n]
-                    )
+                    _jvp(gates[t, n], cell[t, n], squashed[t, n], carry, dz[t, n], dc[n], out[t, n])
 
 
 @Threaded
@@ -64,7 +62,7 @@ def gradients(
                 for n in range(low, high):
                     _add(d_hidden[t, n], dh[n])
                     carry = keep[t, n]
-                    _pull(gates[t, n], cell[t, n], squashed[t, n], carry, dh[n], dc[n], dz[t, n])
+                    _vjp(gates[t, n], cell[t, n], squashed[t, n], carry, dh[n], dc[n], dz[t, n])
                 multiply(dh[:0], dz[t, low:high], recurrent, dh[low:high])
                 for n in range(low, high):
                     if keep[t, n] == 0:
@@ -109,7 +107,7 @@ def _activate(gates: Any, before: Any, carry: Any, cell: Any, squashed: Any, hid
 
 
 @kernel
-def _push(gates: Any, before: Any, s: Any, carry: Any, dz: Any, dc: Any, dh: Any) -> None:
+def _jvp(gates: Any, before: Any, s: Any, carry: Any, dz: Any, dc: Any, dh: Any) -> None:
     one = f32(1)
     i, f, g, o = _quarters(gates)
     di, df, dg, do = _quarters(dz)
@@ -121,7 +119,7 @@ def _push(gates: Any, before: Any, s: Any, carry: Any, dz: Any, dc: Any, dh: Any
 
 
 @kernel
-def _pull(gates: Any, before: Any, s: Any, carry: Any, dh: Any, dc: Any, dz: Any) -> None:
+def _vjp(gates: Any, before: Any, s: Any, carry: Any, dh: Any, dc: Any, dz: Any) -> None:
     one = f32(1)
     i, f, g, o = _quarters(gates)
     di, df, dg, do = _quarters(dz)

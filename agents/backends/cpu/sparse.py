@@ -64,11 +64,6 @@ def put(values: Tensor, places: Any, out: Tensor) -> Tensor:
     return out
 
 
-def same_bytes(a: Tensor, b: Tensor) -> bool:
-    """Whether two CPU tensors of one shape and type are equal, at the speed of memory."""
-    return _same(*(_array(tensor).reshape(-1).view(np.uint8) for tensor in (a, b)))
-
-
 def _array(tensor: Tensor) -> Any:
     return tensor.contiguous().numpy(force=True)
 
@@ -91,14 +86,6 @@ def _scratch(x: Tensor, spare: int = 0) -> Any:
     """For each thread, a tile of the input, a block of rows and spare ones. Torch aligns it."""
     rows = x.shape[1] + BLOCK + spare
     return x.new_empty(torch.get_num_threads(), rows, tile_width(len(x))).numpy()
-
-
-@kernel
-def _same(a: Any, b: Any) -> Any:
-    difference = np.uint8(0)
-    for i in range(len(a)):
-        difference = np.uint8(difference | (a[i] ^ b[i]))
-    return difference == 0
 
 
 @kernel

@@ -7,21 +7,19 @@ from torchrl.objectives.value.functional import generalized_advantage_estimate
 from toys import Toy, later_batch, networks, rollouts
 
 from sparsefly.agents import PPO, TRPO
-from sparsefly.agents.algorithms.advantages import critic_values, generalized_advantages
-from sparsefly.agents.algorithms.losses import clipped_gradient
-from sparsefly.agents.algorithms.rollout import Choices, read_steps
-from sparsefly.agents.networks.heads import FAMILIES
+from sparsefly.agents.algorithms.advantages import generalized_advantages
+from sparsefly.agents.networks import adapter
 
 
-@given(st.integers(1, 12), st.floats(0, 1), st.sampled_from([torch.float32, torch.float64]))
+@given(st.integers(1, 70), st.floats(0, 1), st.sampled_from([torch.float32, torch.float64]))
 def test_advantages_equal_torchrls(steps, gae_lambda, dtype):
-    reward, value, next_value = torch.randn(3, steps, 4, dtype=dtype)
-    done = torch.rand(steps, 4) < 0.3
-    terminated = done & (torch.rand(steps, 4) < 0.5)
+    reward, value, next_value = torch.randn(3, 4, steps, 1, dtype=dtype)
+    done = torch.rand(4, steps, 1) < 0.3
+    terminated = done & (torch.rand(4, steps, 1) < 0.5)
     ours = generalized_advantages(reward, value, next_value, terminated, done, 0.9, gae_lambda)
-    inputs = (x.T.unsqueeze(-1) for x in (value, next_value, reward, done, terminated))
+    inputs = value, next_value, reward, done, terminated
     theirs, _ = generalized_advantage_estimate(0.9, gae_lambda, *inputs)
-    torch.testing.assert_close(ours, theirs[..., 0].T, atol=1e-5, rtol=1e-5)
+    torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=1e-5)
 
 
 @pytest.mark.parametrize("memory", [None, "lstm"])
@@ -50,7 +48,7 @@ def test_targets_equal_a_hand_written_loop_across_rollouts(memory):
             for t in reversed(range(6)):
                 advantage = errors[t] + (0.0 if row["next", "done"][t] else 0.72 * advantage)
                 wanted = pytest.approx(values[t] + advantage, abs=1e-4)
-                assert agent.latest["target"][t, copy].item() == wanted
+                assert agent.latest["value_target"][copy, t].item() == wanted
 
 
 def test_a_users_feed_forward_critic_gets_the_true_last_observation():
@@ -58,8 +56,9 @@ def test_a_users_feed_forward_critic_gets_the_true_last_observation():
     actor, _ = networks(env)
     critic = PPO(actor, layer := torch.nn.Linear(3, 1)).critic
     batch = later_batch(env, actor)
-    _, next_value, _ = critic_values(critic, read_steps(batch, actor, critic))
-    torch.testing.assert_close(next_value, layer(batch["next", "observation"])[..., 0].T)
+    _, next_value, _ = adapter.bootstrap(critic, batch, {})
+    goes_on = ~batch["next", "terminated"]
+    torch.testing.assert_close(next_value[goes_on], layer(batch["next", "observation"])[goes_on])
 
 
 @pytest.mark.parametrize("discrete", [False, True])
@@ -75,8 +74,8 @@ def test_ppo_gradients_equal_those_of_torchrls_loss(discrete, memory):
     agent = PPO(actor, critic, entropy_weight=0.1, value_weight=0.5, **settings)
     metrics = agent.update(batch)
 
-    batch["advantage"] = agent.latest["advantage"].T.unsqueeze(-1)
-    batch["value_target"] = agent.latest["target"].T.unsqueeze(-1)
+    batch["advantage"] = agent.latest["advantage"]
+    batch["value_target"] = agent.latest["value_target"]
     stock = ClipPPOLoss(
         actor, critic, entropy_coeff=0.1, critic_coeff=0.5, loss_critic_type="l2", functional=False
     )(batch)
@@ -87,18 +86,6 @@ def test_ppo_gradients_equal_those_of_torchrls_loss(discrete, memory):
     )
     assert metrics["policy_loss"] == pytest.approx(stock["loss_objective"].item(), abs=1e-5)
     assert 0 < metrics["clip_fraction"] == pytest.approx(stock["clip_fraction"].item())
-
-
-@given(st.sampled_from(["gaussian", "categorical"]), st.integers(1, 5), st.floats(0, 0.2))
-def test_the_compiled_loss_equals_the_plain_one(name, size, entropy_weight):
-    family = FAMILIES[name]
-    outputs = torch.randn(4, 7, 2 * size)
-    action = family.act(outputs, deterministic=False)
-    old = family.distribution(outputs).log_prob(action) + 0.3 * torch.randn(4, 7)
-    made = Choices(action, old, torch.randn(4, 7), (torch.rand(4, 7) > 0.3).float())
-    compiled = clipped_gradient(family, outputs, made, 0.2, entropy_weight)
-    plain = clipped_gradient(family, outputs.double(), made, 0.2, entropy_weight)
-    torch.testing.assert_close(compiled, plain, check_dtype=False, atol=1e-5, rtol=1e-4)
 
 
 def test_trpos_objective_is_a_loss_module():

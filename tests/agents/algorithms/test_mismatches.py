@@ -28,7 +28,7 @@ def test_an_actor_for_another_env(options):
 def test_layers_that_do_not_fit_together(memory):
     actor, _ = networks(Toy(), memory=memory)
     actor.network.layers.insert(0, nn.Linear(3, 7))
-    with pytest.raises(ValueError, match="of 3 inputs"):
+    with pytest.raises(RuntimeError, match="6x7 and 3x"):
         later_batch(Toy(), actor)
 
 

@@ -20,7 +20,6 @@ from sparsefly.agents.connectome import (
 )
 from sparsefly.agents.connectome.weights import damp_loops, initial_weights
 from sparsefly.agents.networks.blueprint import describe_actor, rebuild_actor
-from sparsefly.agents.networks.linearization import Linearization
 from sparsefly.collectors import make_collector
 from sparsefly.envs import make_env
 
@@ -106,8 +105,7 @@ def test_outputs_and_derivatives(env, form, weights):
     network, x = actor.network, torch.randn(5, 3, 4, dtype=torch.float64)
     starts = torch.rand(5, 3) < 0.3
     keep = (~starts).double()
-    fast = Linearization(network)
-    outputs = fast(x, None, keep)
+    outputs = network(x, None, keep)[0]
     torch.testing.assert_close(outputs, by_hand(actor, form, x, starts, **timing)[1])
 
     tangents = {p: torch.randn_like(p) for p in network.parameters()}
@@ -117,8 +115,8 @@ def test_outputs_and_derivatives(env, form, weights):
         return torch.func.functional_call(network, weights, (x, None, keep))[0]
 
     slope, u = (moved(1e-6) - moved(-1e-6)) / 2e-6, torch.randn_like(outputs)
-    torch.testing.assert_close(fast.push(tangents), slope, atol=1e-6, rtol=1e-6)
-    pulled = sum((gradient * tangents[p]).sum() for p, gradient in fast.pull(u).items())
+    gradients = torch.autograd.grad(outputs, list(tangents), u)
+    pulled = sum((g * t).sum() for g, t in zip(gradients, tangents.values(), strict=True))
     torch.testing.assert_close(pulled, (u * slope).sum(), atol=1e-6, rtol=1e-6)
 
 

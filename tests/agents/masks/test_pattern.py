@@ -3,8 +3,11 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from sparsefly.agents.backends.cpu import launch
+from sparsefly.agents.backends import Backend
 from sparsefly.agents.masks.sparse_pattern import Pattern
+from sparsefly.agents.seam import using
+
+BACKENDS = {True: Backend(), False: Backend(is_eager=True)}
 
 
 def problem(outputs, inputs, rows, density, shuffled=False):
@@ -46,12 +49,11 @@ LAYOUTS = [lambda m: m, lambda m: m.T.contiguous().T, lambda m: m.repeat(1, 2)[:
 @example(outputs=301, inputs=267, rows=139, density=0.1, shuffled=False, layout=LAYOUTS[1])
 @example(outputs=140, inputs=9, rows=19, density=0.2, shuffled=False, layout=LAYOUTS[0])
 @example(outputs=300, inputs=9, rows=2, density=0.1, shuffled=True, layout=LAYOUTS[0])
-def test_products_equal_dense_ones(
-    monkeypatch, compiled, outputs, inputs, rows, density, shuffled, layout
-):
-    monkeypatch.setattr(launch, "enabled", compiled)
+def test_products_equal_dense_ones(compiled, outputs, inputs, rows, density, shuffled, layout):
     pattern, values, x, grad = problem(outputs, inputs, rows, density, shuffled)
-    results = products(pattern, values.requires_grad_(), layout(x), layout(grad))
+    with using(BACKENDS[compiled]):
+        results = products(pattern, values.requires_grad_(), layout(x), layout(grad))
+    assert BACKENDS[compiled].name(x.device) == ("numba" if compiled else "eager")
     for result, expected in zip(results, dense_products(pattern, values, x, grad), strict=True):
         assert result.is_contiguous()
         assert not result.requires_grad

@@ -57,5 +57,5 @@ def test_ranking_by_fisher_costs_less_kl_and_keeps_the_count(options, discrete):
 
 
 def test_an_unknown_ranking_is_refused():
-    with pytest.raises(ValueError, match="by must be magnitude or fisher, not 'size'"):
+    with pytest.raises(ValueError, match="by must be one of magnitude, fisher, not 'size'"):
         GradualPruning(by="size")

@@ -10,8 +10,8 @@ from torch.nn import functional as F
 from toys import Toy, networks, own_networks
 
 from sparsefly.agents import PPO, GradualPruning, apply_masks, count_weights
-from sparsefly.agents.algorithms.rollout import log_probabilities, values
 from sparsefly.agents.natural import refit
+from sparsefly.agents.networks.adapter import log_prob, value
 from sparsefly.training import Trainer
 
 
@@ -54,7 +54,7 @@ def test_refitting_shrinks_both_jolts_and_keeps_the_count(monkeypatch, built_in,
         schedule = GradualPruning(0.3, start=1, end=1, refit=refits, critic=True)
         schedule.prepare(agent)
         list(Trainer(agent, Toy(64), frames_per_batch=512).iterate(512))
-        runs = ((log_probabilities, agent.actor), (values, agent.critic))
+        runs = ((log_prob, agent.actor), (value, agent.critic))
         before = [run(model, agent.latest) for run, model in runs]
         schedule.apply(agent, 0.5, 1.0)
         after = [run(model, agent.latest) for run, model in runs]

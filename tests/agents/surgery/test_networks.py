@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 from sparsefly.agents.masks.apply import apply_masks, maskable_weights
 from sparsefly.agents.networks.blueprint import describe_actor, rebuild_actor
-from sparsefly.agents.networks.heads import FAMILIES
+from sparsefly.agents.networks.heads import HEADS
 from sparsefly.agents.networks.modules import Actor, Critic
 from sparsefly.agents.networks.network import AppendLogStd, Network
 from sparsefly.agents.networks.recurrent import ResettableLSTM
@@ -87,7 +87,7 @@ def test_every_hidden_layer_shrinks_in_mid_episode():
 
 @pytest.mark.parametrize("prefix", ["", "network.", "module.0.network."])
 def test_remove_units_takes_an_actor_with_no_example(prefix):
-    actor = Actor(build("lstm"), FAMILIES["gaussian"])
+    actor = Actor(build("lstm"), HEADS["gaussian"])
     data = TensorDict(observation=observe(actor.network)[0], batch_size=[5])
     silent = copy.deepcopy(actor)
     silent.network.layers[3].weight.data[:, 4] = 0
@@ -180,7 +180,7 @@ def test_a_channel_that_never_fires_or_is_masked_off_ranks_last():
 
 
 def test_a_fresh_actor_resumes_from_the_state_of_a_shrunken_one():
-    actor, fresh = (Actor(build("deep"), FAMILIES["gaussian"]) for _ in range(2))
+    actor, fresh = (Actor(build("deep"), HEADS["gaussian"]) for _ in range(2))
     optimizer, resumed = (torch.optim.Adam(a.parameters()) for a in (actor, fresh))
     x = observe(actor.network)
     train(actor.network, optimizer, x)
@@ -197,7 +197,7 @@ def test_a_fresh_actor_resumes_from_the_state_of_a_shrunken_one():
 
 
 def test_a_shrunken_actor_is_rebuilt_from_its_description():
-    actor = Actor(build("deep"), FAMILIES["gaussian"])
+    actor = Actor(build("deep"), HEADS["gaussian"])
     shrink_network(actor.network, {"layers.2": [0], "layers.5": [3, 4, 5]})
     rebuilt = rebuild_actor(json.loads(json.dumps(describe_actor(actor))), actor.state_dict())
     x = observe(actor.network)

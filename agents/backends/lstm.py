@@ -19,9 +19,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import lstm_loops
-from .dense import affine, affine_gradients
-from .launch import compiled_for
+from ..networks.recurrent import lstm_cell
+from .cpu import lstm_loops
+from .cpu.dense import affine, affine_gradients
+from .cpu.launch import compiled_for
 
 
 class Trace(NamedTuple):
@@ -35,8 +36,8 @@ class Trace(NamedTuple):
     hidden: Tensor  # [time + 1, env, hidden]
 
 
-class FixedLayer:
-    """One layer at fixed weights, as `nn.LSTM` holds them. `run` it, then `push` or `pull`."""
+class FixedLSTM:
+    """One layer at fixed weights, as `nn.LSTM` holds them. `run` it, then `jvp` or `vjp`."""
 
     def __init__(self, w_ih: Tensor, w_hh: Tensor, b_ih: Tensor, b_hh: Tensor) -> None:
         self._w_ih, self._w_hh = w_ih, w_hh
@@ -54,7 +55,7 @@ class FixedLayer:
         self.trace = _forward(x, h, c, keep, self._matrix, self._bias)
         return self.trace.hidden[1:]
 
-    def push(
+    def jvp(
         self, dx: Tensor | None, dh: Tensor, dc: Tensor, d_weights: Sequence[Tensor]
     ) -> tuple[Tensor, Tensor]:
         """The tangents of every hidden state and of the last cell."""
@@ -65,7 +66,7 @@ class FixedLayer:
         recurrent = self._matrix[self._input_size :]
         return _tangents(self.trace, dz.view_as(self.trace.gates), dh, dc, recurrent)
 
-    def pull(
+    def vjp(
         self, d_hidden: Tensor, dc: Tensor, to_inputs: bool
     ) -> tuple[Tensor | None, Tensor, Tensor, list[Tensor]]:
         """The gradients of the inputs if asked, of the initial state, and of the four weights."""
@@ -75,14 +76,6 @@ class FixedLayer:
         d_ih, d_hh = (part.contiguous() for part in d_joined.tensor_split([self._input_size], 1))
         dx = affine(dz, self._w_ih).unflatten(0, d_hidden.shape[:2]) if to_inputs else None
         return dx, dh, dc, [d_ih, d_hh, d_bias, d_bias.clone()]
-
-
-def cell_step(pre_activations: Tensor, cell: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The next hidden state, the next cell and the gates, in differentiable torch."""
-    i, f, g, o = pre_activations.chunk(4, -1)
-    i, f, g, o = i.sigmoid(), f.sigmoid(), g.tanh(), o.sigmoid()
-    cell = f * cell + i * g
-    return o * cell.tanh(), cell, torch.cat([i, f, g, o], -1)
 
 
 def _forward(x: Tensor, h: Tensor, c: Tensor, keep: Tensor, matrix: Tensor, bias: Tensor) -> Trace:
@@ -103,8 +96,8 @@ def _forward(x: Tensor, h: Tensor, c: Tensor, keep: Tensor, matrix: Tensor, bias
         return trace
     for t, carry in enumerate(keep.unsqueeze(-1)):
         trace.joined[t] = torch.cat([x[t], h * carry], -1)
-        h, c, trace.gates[t] = cell_step(torch.addmm(bias, trace.joined[t], matrix), c * carry)
-        trace.hidden[t + 1], trace.cell[t + 1] = h, c
+        h, c, gates = lstm_cell(torch.addmm(bias, trace.joined[t], matrix), c * carry)
+        trace.hidden[t + 1], trace.cell[t + 1], trace.gates[t] = h, c, torch.cat(gates, -1)
     torch.tanh(trace.cell[1:], out=trace.squashed)
     return trace
 

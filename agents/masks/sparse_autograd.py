@@ -187,10 +187,10 @@ class _Product(torch.autograd.Function):
 def _is_reverse_mode_only(*operands: Tensor | None) -> bool:
     tensors = [operand for operand in operands if operand is not None]
     wanted = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    return wanted and all(map(_is_plain, tensors))
+    return wanted and all(map(is_plain, tensors))
 
 
-def _is_plain(tensor: Tensor) -> bool:
+def is_plain(tensor: Tensor) -> bool:
     """Whether it has no tangent, and no transform is under way."""
     return (
         not (torch._C._are_functorch_transforms_active() or is_legacy_batchedtensor(tensor))
@@ -205,7 +205,7 @@ def _run(function: Any, *args: Any) -> Tensor:
     if any(map(is_legacy_batchedtensor, tensors)):
         return function.indexed(*args)
     # On a small batch, `apply` takes longer than the product.
-    if any((t.requires_grad and torch.is_grad_enabled()) or not _is_plain(t) for t in tensors):
+    if any((t.requires_grad and torch.is_grad_enabled()) or not is_plain(t) for t in tensors):
         return function.apply(*args)
     return function.forward(*args)
 

@@ -1,0 +1,61 @@
+"""Acting with no TensorDict or distribution object at each step, from the same random draws."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from tensordict import TensorDict
+from torchrl.envs import ExplorationType, set_exploration_type
+
+from ..networks.modules import Actor
+from .check import FastPath, random_steps, shapes, twin
+from .cpu.flat import fits_arrays
+from .cpu.stepping import ArrayStepper
+from .guards import require_built_in, require_plain_torch
+from .mirrored import NETWORKS
+
+
+class Shortcut(NamedTuple):
+    """`act` maps observations and state to actions, the network's outputs and the next state.
+
+    It holds until the weights next change.
+    """
+
+    act: Callable[..., Any]
+    on_arrays: bool  # NumPy's, in place of tensors
+
+
+class Acting(FastPath):
+    """Compiled for a small network on the CPU. Any other built-in one is called directly."""
+
+    mirrors = NETWORKS
+
+    def __init__(self, actor: Actor) -> None:
+        require_built_in(actor, "actor", any_layers=True)
+        self._actor, self.device = actor, actor.network.like.device
+        require_plain_torch(self.device)
+        self._on_arrays = fits_arrays(actor.network)
+        self.key = shapes(actor), actor.head.name, self._on_arrays
+
+    def run(self) -> Shortcut:
+        act = ArrayStepper(self._actor) if self._on_arrays else self._actor.stepper()
+        return Shortcut(act, self._on_arrays)
+
+    def sample(self) -> tuple[Any, ...]:
+        return (twin(self._actor),)
+
+    @torch.no_grad()
+    def observe(self, result: Any, *args: Any) -> Mapping[str, Any]:
+        (actor,) = args
+        steps = random_steps(7, 1, actor)[:, 0].exclude("is_init")
+        keys = actor.network.state_shapes
+        if result is None:
+            with set_exploration_type(ExplorationType.RANDOM):
+                written = actor(steps)
+        else:
+            given = {k: v.numpy() if result.on_arrays else v for k, v in steps.items()}
+            action, outputs, state = result.act(given.pop("observation"), given)
+            written = TensorDict({"action": action, "outputs": outputs, "next": state}, [7])
+            written.update(actor.policy_entries(written["outputs"], written["action"]))
+        named = {key: written[key] for key in ("action", "action_log_prob", *actor.head.keys)}
+        return named | {key: written["next", key] for key in keys}

@@ -1,0 +1,118 @@
+"""What a fast path is, and how it proves itself against the plain code."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor, nn
+
+from ..natural.unfused import at_minimum
+from ..networks.adapter import cleared
+from ..networks.normalizer import Normalizer
+
+_Copied = TypeVar("_Copied")
+# Of a result's largest entry, and absolute. Rounding in float32 stays a hundred times below.
+_TOLERANCE, _NEGLIGIBLE = 1e-3, 1e-6
+
+
+class Declined(Exception):
+    """A fast path does not apply. It gives a reason, unless nothing could have been faster."""
+
+
+class FastPath(ABC):
+    """One call of a stage. It is built from the stage's arguments, and may raise `Declined`."""
+
+    mirrors: ClassVar[tuple[str, ...]]
+    """The plain modules, within `agents`, whose work it does."""
+    key: Hashable
+    """A proof holds for all calls with the same key."""
+    device: torch.device
+
+    @abstractmethod
+    def run(self) -> Any:
+        """What the plain stage returns, with the same effects and random draws."""
+
+    @abstractmethod
+    def sample(self) -> tuple[Any, ...]:
+        """Small random arguments like this call's, that share nothing with them."""
+
+    @abstractmethod
+    def observe(self, result: Any, *args: Any) -> Mapping[str, Any]:
+        """The numbers to compare, by name, after either form has run on a sample."""
+
+
+def difference(path: FastPath, plain: Callable[..., Any]) -> str | None:
+    """None if the two agree on a sample. It leaves no trace in any weight or generator."""
+    if path.device.type == "meta":  # which holds no values
+        return None
+    # A sample may fall on a kink, such as the edge of PPO's clipping, but hardly two in a row.
+    for seed in (0, 1):
+        try:
+            wanted = _outcome(path, plain, seed)
+            found = _outcome(path, lambda *args: type(path)(*args).run(), seed)  # pyright: ignore[reportCallIssue]
+        except Exception as error:
+            return f"the self-check raised {type(error).__name__} ({str(error)[:200]})"
+        wrong = [name for name in wanted | found if not _agree(wanted.get(name), found.get(name))]
+        if not wrong:
+            return None
+    return f"the fast path failed its self-check, with another {wrong[0]}"  # pyright: ignore[reportPossiblyUnboundVariable]
+
+
+def _outcome(path: FastPath, compute: Callable[..., Any], seed: int) -> dict[str, Tensor]:
+    gpus = [path.device.index or 0] if path.device.type == "cuda" else []
+    with torch.random.fork_rng(gpus), torch.inference_mode(False), torch.enable_grad():
+        for generator in (
+            torch.default_generator,
+            *(torch.cuda.default_generators[n] for n in gpus),
+        ):
+            generator.manual_seed(seed)
+        args = path.sample()
+        with at_minimum():  # so that a node's own J v is tried too
+            observed = path.observe(compute(*args), *args)
+        return {name: torch.as_tensor(value).detach().double() for name, value in observed.items()}
+
+
+def _agree(wanted: Tensor | None, found: Tensor | None) -> bool:
+    if wanted is None or found is None or wanted.shape != found.shape:
+        return False
+    return bool((wanted - found).abs().max() <= _TOLERANCE * wanted.abs().max() + _NEGLIGIBLE)
+
+
+@torch.no_grad()
+def twin(original: _Copied, *modules: Callable[[_Copied], nn.Module]) -> _Copied:
+    """A copy with random weights and statistics, as zeros and ones would hide a kernel's faults.
+
+    `original` is a module, or holds those that the functions pick out.
+    """
+    copied: Any = copy.deepcopy(original)
+    for module in [pick(copied) for pick in modules] or [copied]:
+        for parameter in module.parameters():
+            parameter.normal_(0, parameter.shape[-1] ** -0.5 / 2 if parameter.ndim > 1 else 0.1)
+        for normalizer in (m for m in module.modules() if isinstance(m, Normalizer)):
+            normalizer.mean.normal_()
+            normalizer.variance.uniform_(0.02, 2)  # so that some observations are clipped
+    return copied
+
+
+def random_steps(envs: int, length: int, *models: Any) -> TensorDictBase:
+    """Inputs for built-in networks, with episodes that start here and there."""
+    network, like, shape = models[0].network, models[0].network.like, (envs, length)
+    steps = TensorDict({}, shape, device=like.device)
+    steps["observation"] = like.new_empty(*shape, *network.observation_shape).normal_(0, 2)
+    steps["is_init"] = like.new_empty(*shape, 1).uniform_() < 0.3
+    for model in models:
+        for key, zeros in model.initial_state(envs * length).items():
+            steps[key] = cleared(zeros.normal_().unflatten(0, shape), steps["is_init"])
+    return steps
+
+
+def shapes(*modules: nn.Module) -> Hashable:
+    """A key that changes with the kinds of layer, and with their shapes, types and devices."""
+    return tuple(
+        (type(m), *((p.shape, p.dtype, p.device) for p in m._parameters.values() if p is not None))
+        for module in modules
+        for m in module.modules()
+    )

@@ -1,0 +1,91 @@
+"""The one place that decides what computes each stage."""
+
+import logging
+from collections.abc import Callable, Hashable
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+import torch
+
+from ..seam import using
+from . import mirrored
+from .check import Declined, FastPath, difference
+
+# What a run calls each stage, and its fast path. Importing one is what loads Numba.
+_STAGES = {
+    "acting": ("Acting", "acting", "Acting"),
+    "ppo": ("PPO's update", "cpu.epochs", "PPOEpochs"),
+    "critic": ("Fitting the critic", "cpu.epochs", "CriticEpochs"),
+    "layers": ("A chain of layers", "nodes", "JoinedLayers"),
+    "lstm": ("The LSTM", "nodes", "WrittenOutLSTM"),
+    "fisher": ("The Fisher product", "linearization", "WrittenOutFisher"),
+    "sparse": ("The sparse product", "cpu.sparse_products", "CompiledProducts"),
+    # Envs and collectors keep their own fast paths, and report here.
+    "task": ("The env's step",),
+    "rollout": ("The rollout",),
+}
+_log = logging.getLogger("sparsefly")
+
+
+class Backend:
+    """Serves each stage by its fast path if that applies and agrees with the plain code.
+
+    Whether it applies is asked at every call, so the answer follows whatever a user does in the
+    middle of a run. Agreement is tested once for each set of shapes.
+    """
+
+    def __init__(self, is_eager: bool = False) -> None:
+        self.is_eager = is_eager
+        self.notes: list[str] = []
+        """Why a stage has not been served by its fastest form."""
+        self._has_served = False
+        self._verdicts: dict[Hashable, str | None] = {}
+
+    def serve(self, name: str, plain: Callable[..., Any], *args: Any) -> Any:
+        path = None if self.is_eager else self._choose(name, plain, args)
+        return plain(*args) if path is None else path.run()
+
+    def report(self, stage: str, reason: str | None) -> None:
+        """The fast path served, or for that reason it did not."""
+        if reason is None:
+            self._has_served = True
+            return
+        note = f"{_STAGES[stage][0]} runs on the plain code: {reason}"
+        if not (self.is_eager or note in self.notes):
+            self.notes.append(note)
+            _log.warning("%s", note)
+
+    def name(self, device: torch.device) -> str:
+        """What has served so far."""
+        if not self._has_served:
+            return "eager"
+        return ("numba" if device.type == "cpu" else device.type) + "+eager" * bool(self.notes)
+
+    def _choose(self, name: str, plain: Callable[..., Any], args: Any) -> FastPath | None:
+        try:
+            path = _load(name)(*args)
+            mirrored.require_unchanged(path.mirrors)
+        except Declined as declined:
+            if declined.args:
+                self.report(name, declined.args[0])
+            return None
+        if (key := (name, path.key)) not in self._verdicts:
+            with using(Backend(is_eager=True)):
+                self._verdicts[key] = difference(path, plain)
+        self.report(name, self._verdicts[key])
+        return None if self._verdicts[key] else path
+
+
+@cache
+def _load(name: str) -> Callable[..., FastPath]:
+    _, module, kind = _STAGES[name]
+    try:
+        return getattr(import_module(f".{module}", __package__), kind)
+    except (ImportError, RuntimeError) as error:  # Numba needs a folder to cache in
+        reason = f"its kernels can't be loaded ({error})"
+
+    def decline(*_: Any) -> FastPath:
+        raise Declined(reason)
+
+    return decline

@@ -1,0 +1,67 @@
+"""Finds the runs of layers that the chain kernel can compute."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ...masks.layers import MaskedLinear, mask_of
+from ..guards import alteration
+from .chain import LINEAR, RELU, TANH
+from .launch import compiled_for
+
+_LARGEST = 128 * 128  # weights; a larger layer does better in torch, or run sparse
+_ACTIVATIONS: dict[Any, int] = {nn.Tanh: TANH, nn.ReLU: RELU}
+
+
+class Link(NamedTuple):
+    """A linear layer and its activation."""
+
+    weight: Tensor
+    mask: Tensor | None
+    bias: Tensor
+    activation: int
+    modules: tuple[nn.Module, ...]
+
+
+def linked(layers: Iterable[nn.Module]) -> list[list[Link] | nn.Module]:
+    """The layers in order, with each such run as a list."""
+    parts: list[Any] = []
+    for layer in layers:
+        run = parts[-1] if parts and isinstance(parts[-1], list) else None
+        if link := _link(layer):
+            fits = run and len(run[-1].weight) == link.weight.shape[1]
+            (run if run and fits else parts).append(link if fits else [link])
+        elif run and run[-1].activation == LINEAR and not alteration(layer, _ACTIVATIONS):
+            modules = (*run[-1].modules, layer)
+            run[-1] = run[-1]._replace(activation=_ACTIVATIONS[type(layer)], modules=modules)
+        else:
+            parts.append(layer)
+    return parts
+
+
+def _link(layer: Any) -> Link | None:
+    if alteration(layer, (nn.Linear, MaskedLinear)):
+        return None
+    weight, bias, is_masked = layer.weight, layer.bias, type(layer) is MaskedLinear
+    mask = mask_of(layer) if is_masked else None
+    fits = (
+        compiled_for(weight)
+        and 0 < weight.numel() <= _LARGEST
+        and bias is not None
+        and compiled_for(bias)
+        and bias.shape == weight.shape[:1]
+        and (mask is None or (mask.shape, mask.dtype) == (weight.shape, torch.bool))
+        and not (is_masked and (mask_of(layer, "bias") is not None or layer.execution == "sparse"))
+    )
+    return Link(weight, mask, bias, LINEAR, (layer,)) if fits else None
+
+
+def run_plainly(links: list[Link], x: Tensor, *weights: Tensor) -> tuple[Tensor]:
+    """The run in torch, at the given weights and biases."""
+    for link, weight, bias in zip(links, weights[::2], weights[1::2], strict=True):
+        x = F.linear(x, weight if link.mask is None else torch.where(link.mask, weight, 0.0), bias)
+        x = link.modules[-1](x) if link.activation != LINEAR else x
+    return (x,)

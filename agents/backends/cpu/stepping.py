@@ -1,0 +1,99 @@
+"""One step of a small actor on NumPy arrays, since torch's calls cost more than the arithmetic."""
+
+import math
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from numpy import float32 as f32
+
+from ...checks import check_observations
+from ...masks.layers import masked_weight
+from ...networks.modules import Actor
+from ...networks.recurrent import CELL_KEY, HIDDEN_KEY, ResettableLSTM
+from . import lstm_loops
+from .chain import FixedChain, joined
+from .dense import standardise_rows
+from .flat import scaling, unscaled
+from .launch import kernel
+from .links import linked
+
+Arrays = dict[str, np.ndarray]
+
+
+class ArrayStepper:
+    @torch.no_grad()
+    def __init__(self, actor: Actor) -> None:
+        network = actor.network
+        parts: list[Any] = linked(network.layers)
+        self._shape, self._scaling, self._lstms = network.observation_shape, scaling(network), []
+        if type(lstm := parts[0]) is ResettableLSTM:
+            for names in map(lstm.parameter_names, range(parts.pop(0).num_layers)):
+                w_ih, w_hh, b_ih, b_hh = (masked_weight(lstm, name) for name in names)
+                matrix = torch.cat([w_ih.T, w_hh.T]).contiguous()
+                self._lstms.append((matrix.numpy(), (b_ih + b_hh)[None].numpy()))
+        tail = joined([parts[1].log_std]) if parts[1:] else np.empty(0, f32)
+        first = unscaled(lstm.hidden_size) if self._lstms else self._scaling
+        self._evaluate = FixedChain(parts[0]).evaluator(*first, tail)
+        self._head, self._noise, self._scratch = actor.head.name, cache(_noise), cache(_scratch)
+
+    def __call__(self, observation: np.ndarray, state: Arrays) -> tuple[Any, Any, Arrays]:
+        check_observations(observation.shape[1:], self._shape)  # the kernels check no bounds
+        x = np.ascontiguousarray(observation, f32)
+        if self._lstms:
+            x, state = self._remember(x, state)
+        outputs = self._evaluate(x)
+        noise, draw = self._noise(*outputs.shape, self._head == "gaussian")
+        draw()
+        if self._head == "gaussian":
+            _gaussian_actions(outputs, noise, actions := np.empty_like(noise))
+            return actions, outputs, state
+        _categorical_actions(outputs, noise, actions := np.empty(len(x), np.int64))
+        if self._head == "one_hot":
+            actions = np.eye(outputs.shape[1], dtype=np.int64)[actions]
+        return actions, outputs, state
+
+    def _remember(self, observation: np.ndarray, state: Arrays) -> tuple[np.ndarray, Arrays]:
+        standardise_rows(observation, *self._scaling, x := np.empty_like(observation))
+        following = {key: np.empty_like(value) for key, value in state.items()}
+        for depth, (matrix, bias) in enumerate(self._lstms):
+            trace = self._scratch(len(x), *matrix.shape, depth)
+            cell, hidden = trace[3], trace[5]
+            hidden[0], cell[0] = state[HIDDEN_KEY][:, depth], state[CELL_KEY][:, depth]
+            lstm_loops.forward(len(x) * matrix.size, x[None], matrix, bias, *trace)
+            x = following[HIDDEN_KEY][:, depth] = hidden[1]
+            following[CELL_KEY][:, depth] = cell[1]
+        return x, following
+
+
+def _noise(envs: int, outputs: int, is_gaussian: bool) -> tuple[np.ndarray, Any]:
+    """An array, and the function that fills it from torch's generator."""
+    noise = torch.empty(envs, outputs // 2 if is_gaussian else outputs, dtype=torch.float32)
+    return noise.numpy(), noise.normal_ if is_gaussian else noise.exponential_
+
+
+def _scratch(envs: int, inputs: int, gates: int, depth: int) -> list[np.ndarray]:
+    """The arrays of an LSTM's `Trace`, for one step. Each `depth` has its own."""
+    sizes = (1, inputs), (1, gates), (2, gates // 4), (1, gates // 4), (2, gates // 4)
+    return [np.ones((1, envs), f32), *(np.empty((n, envs, size), f32) for n, size in sizes)]
+
+
+@kernel
+def _gaussian_actions(outputs: Any, normal: Any, actions: Any) -> None:
+    size = actions.shape[1]
+    for n in range(len(actions)):
+        for j in range(size):
+            actions[n, j] = outputs[n, j] + normal[n, j] * math.exp(outputs[n, size + j])
+
+
+@kernel
+def _categorical_actions(logits: Any, exponential: Any, actions: Any) -> None:
+    for n in range(len(actions)):
+        best = -math.inf
+        actions[n] = 0
+        for j in range(logits.shape[1]):
+            score = logits[n, j] - math.log(exponential[n, j])
+            if score > best:
+                best = score
+                actions[n] = j

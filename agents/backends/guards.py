@@ -1,0 +1,131 @@
+"""Whether modules, optimisers and torch itself are in the state that a fast path assumes.
+
+A fast path does not call them, so it would miss a hook, a replaced method or a mode. Each guard
+lists what is allowed, and declines the rest.
+"""
+
+from collections.abc import Collection
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as modules
+from torch.optim import Adam
+from torch.optim import optimizer as optimizers
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
+from torchrl.modules import SafeProbabilisticModule
+
+from ..masks.layers import MaskedLinear
+from ..natural.unfused import Unfused
+from ..networks.heads import HEADS
+from ..networks.modules import Actor, Critic, _DistributionParameters
+from ..networks.network import AppendLogStd, Network
+from ..networks.normalizer import Normalizer
+from ..networks.recurrent import ResettableLSTM
+from .check import Declined
+
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_STEP_HOOKS = ("pre_hooks", "post_hooks")
+_FRAME = (Actor, Critic, _DistributionParameters, SafeProbabilisticModule, Network, nn.ModuleList)
+_LAYERS = (nn.Linear, MaskedLinear, nn.Tanh, nn.ReLU, AppendLogStd, ResettableLSTM)
+_KNOWN = frozenset((*_FRAME, *_LAYERS, Normalizer))
+
+
+def require_plain_torch(device: torch.device) -> None:
+    """No context or global setting that changes or watches what torch's operators do."""
+    modes = [type(mode) for mode in _get_current_function_mode_stack()]
+    for is_on, what in (
+        (device.type != "meta" and torch.is_autocast_enabled(device.type), "autocast is on"),
+        (torch.is_anomaly_enabled(), "anomaly detection is on"),
+        (torch._C._are_functorch_transforms_active(), "a torch.func transform is under way"),
+        (torch.autograd.forward_ad._current_level >= 0, "forward-mode autograd is on"),
+        (torch.jit.is_tracing(), "it is being traced"),
+        (torch._C._len_torch_dispatch_stack(), "a dispatch mode is on"),
+        (set(modes) - {Unfused, DeviceContext}, "a function mode is on"),
+        (any(getattr(modules, f"_global{name}") for name in _HOOKS), "all modules have a hook"),
+    ):
+        if is_on:
+            raise Declined(what)
+
+
+def require_built_in(model: Any, role: str, *, any_layers: bool = False) -> None:
+    """A built-in actor or critic, unaltered. `any_layers` is for a path that calls them."""
+    if type(model) not in (Actor, Critic):
+        raise Declined(f"the {role} is a {type(model).__name__}, and not a built-in one")
+    for path, module in model.named_modules():
+        is_layer = any_layers and ".layers." in path
+        if change := alteration(module, (type(module),) if is_layer else _KNOWN):
+            name = path.removeprefix("module").removeprefix(".0.network").lstrip(".")
+            raise Declined(f"the {role}'s {name} {change}" if name else f"the {role} {change}")
+    if type(model) is Actor and not _has_own_head(model):
+        raise Declined("the actor's distribution has been changed")
+
+
+def _has_own_head(actor: Any) -> bool:
+    head, (body, sampler, *more) = actor.head, actor.module
+    return (
+        type(head) is type(body.family) is type(HEADS.get(head.name))
+        and sampler.distribution_class is head.distribution_class
+        and sampler.return_log_prob
+        and not (more or vars(head) or sampler.distribution_kwargs or sampler.safe)
+        and getattr(sampler, "_generator", None) is None
+    )
+
+
+def alteration(module: nn.Module, kinds: Collection[type], own_hooks: int = 0) -> str | None:
+    """What makes this one module other than a plain instance of one of `kinds`."""
+    state = vars(module)
+    if type(module) not in kinds:
+        return f"is a {type(module).__name__}"
+    if sum(len(state[name]) for name in _HOOKS) != own_hooks:
+        return "has a hook"
+    if replaced := state.keys() & _methods(type(module)):
+        return f"has its own {min(replaced)}"
+    if state.get("_compiled_call_impl") is not None:
+        return "is compiled by torch"
+    if type(module) in _LAYERS:
+        tensors = module._parameters.values()
+        if "weight" in state or any(type(p) not in (nn.Parameter, type(None)) for p in tensors):
+            return "has a weight that is not a plain parameter"
+    return None
+
+
+@cache
+def _methods(kind: type) -> frozenset[str]:
+    return frozenset(name for name in dir(kind) if callable(getattr(kind, name, None)))
+
+
+def require_unwatched(parameters: Collection[Tensor]) -> None:
+    """For a path that finds gradients without autograd."""
+    if any(p._backward_hooks or p._post_accumulate_grad_hooks for p in parameters):
+        raise Declined("a parameter has a gradient hook")
+    if len(set(parameters)) < len(parameters):
+        raise Declined("two layers share a parameter")
+
+
+def require_plain_adam(optimizer: Any, parameters: list[Tensor]) -> None:
+    """It holds just `parameters`, has stepped each equally often, and nobody watches it."""
+    if type(optimizer) is not Adam:
+        raise Declined(f"the optimiser is a {type(optimizer).__name__}")
+    hooks = [getattr(optimizer, f"_optimizer_step_{name}") for name in _STEP_HOOKS]
+    hooks += [getattr(optimizers, f"_global_optimizer_{name}") for name in _STEP_HOOKS]
+    if any(hooks) or vars(optimizer).keys() & _methods(Adam):  # a scheduler wraps `step`
+        raise Declined("the optimiser has a hook or a scheduler")
+    group, *others = optimizer.param_groups
+    if others or list(map(id, group["params"])) != list(map(id, parameters)):
+        raise Declined("the optimiser does not hold just the networks' parameters, in one group")
+    if not all(p.requires_grad for p in parameters):
+        raise Declined("a parameter is frozen")
+    is_coupled = group["weight_decay"] and not group["decoupled_weight_decay"]
+    if is_coupled or any(group[key] for key in ("amsgrad", "maximize", "differentiable")):
+        raise Declined("Adam has an option that the kernel lacks")
+    states = [optimizer.state.get(p) for p in parameters]
+    if any(states) and not all(
+        state
+        and state["step"].item() == states[0]["step"].item()
+        and state["exp_avg"].shape == state["exp_avg_sq"].shape == p.shape
+        for p, state in zip(parameters, states, strict=True)
+    ):
+        raise Declined("Adam's state differs between parameters")

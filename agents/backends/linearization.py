@@ -1,0 +1,219 @@
+"""The Fisher product of a built-in actor as Jᵀ M J v, with no autograd.
+
+J is the Jacobian of the network's outputs by its parameters, and M is the closed-form Fisher of
+those outputs. Each layer runs once, and keeps what its J v and Jᵀ u need. Activations are
+[time × env, feature], and a tangent of None stands for zero.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ..masks.layers import MaskedLinear, mask_of, masked_weight
+from ..natural.fisher import Fisher, unflatten
+from ..networks.modules import Actor
+from ..networks.network import AppendLogStd
+from ..networks.recurrent import CELL_KEY, HIDDEN_KEY, ResettableLSTM, State
+from .check import Declined, FastPath, random_steps, shapes, twin
+from .cpu.chain import FixedChain
+from .cpu.links import Link, linked
+from .cuda.replay import recorded
+from .guards import require_built_in, require_plain_torch, require_unwatched
+from .lstm import FixedLSTM
+from .mirrored import NETWORKS
+
+ByParameter = dict[Tensor, Tensor]
+
+
+class WrittenOutFisher(FastPath):
+    mirrors = (*NETWORKS, "natural.fisher", "natural.divergence")
+
+    def __init__(self, actor: Any, steps: TensorDictBase, weight: Tensor, damping: float) -> None:
+        require_built_in(actor, "actor")
+        layers, self.device = actor.network.layers, weight.device
+        require_plain_torch(self.device)
+        require_unwatched([p for layer in layers for p in layer.parameters()])
+        if any(type(m) is MaskedLinear and m.sparse_pattern(steps.numel()) for m in layers):
+            raise Declined  # such a layer is fastest through its own derivatives
+        self._args, self.key = (actor, steps, weight, damping), shapes(actor)
+
+    def run(self) -> Fisher:
+        return LinearizedFisher(*self._args)
+
+    def sample(self) -> tuple[Any, ...]:
+        actor = twin(self._args[0]).requires_grad_()
+        steps = random_steps(7, 4, actor)
+        return (
+            actor,
+            steps,
+            torch.rand_like(steps["is_init"][..., 0], dtype=actor.network.like.dtype),
+            0.0,
+        )
+
+    def observe(self, result: Any, *args: Any) -> Mapping[str, Any]:
+        vector = torch.cat([torch.randn_like(p).flatten() for p in args[0].parameters()])
+        # On a GPU, the products after the first are replayed.
+        products = [result @ (vector * scale) for scale in (1, 2, 3)[: 3 if vector.is_cuda else 1]]
+        return dict(
+            zip(
+                dict(args[0].named_parameters()),
+                unflatten(args[0].parameters(), sum(products)).values(),
+                strict=True,
+            )
+        )  # pyright: ignore[reportArgumentType]
+
+
+class LinearizedFisher(Fisher):
+    @torch.no_grad()
+    def __init__(self, actor: Actor, steps: TensorDictBase, weight: Tensor, damping: float) -> None:
+        self._parameters, self._damping, self._head = list(actor.parameters()), damping, actor.head
+        network, observation = actor.network, steps["observation"]
+        state, keep = {key: steps[key][:, 0] for key in network.state_shapes}, None
+        if state:
+            keep = (~steps["is_init"][..., 0].T).to(network.like.dtype)
+            observation, weight = observation.transpose(0, 1), weight.T
+        x = observation.reshape(-1, *network.observation_shape).to(network.like.dtype)
+        x = x if network.normalizer is None else network.normalizer(x)
+        self._layers = [_written_out(part, state, keep) for part in linked(network.layers)]
+        for layer in self._layers:
+            x = layer.run(x)
+        self._outputs, self._share = x, (weight / weight.sum().clamp(min=1)).reshape(-1, 1)
+        self._products = 0
+        self._replay: Callable[[Tensor], Tensor] | None = None
+
+    def __matmul__(self, vector: Tensor) -> Tensor:
+        vector = vector.detach()
+        if not self._outputs.is_cuda:
+            return super().__matmul__(vector)
+        unflatten(self._parameters, vector)  # a replay would broadcast a vector of the wrong shape
+        self._products += 1
+        if self._products == 2:  # the first product warms up, and may be the only one
+            self._replay = recorded(super().__matmul__, vector.to(self._outputs.dtype))
+        return (self._replay or super().__matmul__)(vector)
+
+    @torch.no_grad()
+    def _product(self, tangents: Mapping[Tensor, Tensor]) -> ByParameter:
+        tangents = {p: t if p.requires_grad else t * 0 for p, t in tangents.items()}
+        flowing: Any = None
+        for layer in self._layers:
+            flowing = layer.jvp(flowing, tangents)
+        flowing, gradients = self._head.metric(self._outputs, flowing) * self._share, {}
+        for layer in reversed(self._layers):
+            flowing = layer.vjp(flowing, gradients, to_inputs=layer is not self._layers[0])
+        return gradients
+
+
+def _written_out(part: Any, state: State, keep: Any) -> Any:
+    if isinstance(part, ResettableLSTM):
+        return _LSTM(part, state, keep)
+    kinds = {list: _Chain, nn.Tanh: _Activation, nn.ReLU: _Activation, AppendLogStd: _LogStd}
+    return kinds.get(type(part), _Linear)(part)
+
+
+def _through_mask(layer: nn.Module, name: str, values: Tensor) -> Tensor:
+    mask = mask_of(layer, name)
+    return values if mask is None else torch.where(mask, values, 0.0)
+
+
+class _Linear:
+    def __init__(self, layer: nn.Linear) -> None:
+        self._layer, self._weight = layer, masked_weight(layer).detach()
+
+    def run(self, x: Tensor) -> Tensor:
+        self._x = x
+        return F.linear(x, self._weight, masked_weight(self._layer, "bias"))
+
+    def jvp(self, dx: Tensor | None, tangents: ByParameter) -> Tensor:
+        layer = self._layer
+        d_bias = None if layer.bias is None else _through_mask(layer, "bias", tangents[layer.bias])
+        moved = F.linear(self._x, _through_mask(layer, "weight", tangents[layer.weight]), d_bias)
+        return moved if dx is None else moved.addmm_(dx, self._weight.T)
+
+    def vjp(self, d: Tensor, gradients: ByParameter, to_inputs: bool) -> Tensor | None:
+        layer = self._layer
+        if layer.bias is not None:
+            gradients[layer.bias] = _through_mask(layer, "bias", d.sum(0))
+        gradients[layer.weight] = _through_mask(layer, "weight", d.T @ self._x)
+        return d @ self._weight if to_inputs else None
+
+
+class _Chain:
+    def __init__(self, links: list[Link]) -> None:
+        self._chain = FixedChain(links)
+        self.run = self._chain.run
+
+    def jvp(self, dx: Tensor | None, tangents: ByParameter) -> Tensor:
+        return self._chain.jvp(dx, [tangents[p] for p in self._chain.parameters])
+
+    def vjp(self, d: Tensor, gradients: ByParameter, to_inputs: bool) -> Tensor | None:
+        dx, found = self._chain.vjp(d, to_inputs)
+        gradients.update(zip(self._chain.parameters, found, strict=True))
+        return dx
+
+
+class _Activation:
+    """Its Jacobian is diagonal, so J v and Jᵀ u are the same."""
+
+    def __init__(self, layer: nn.Tanh | nn.ReLU) -> None:
+        self._is_tanh = isinstance(layer, nn.Tanh)
+
+    def run(self, x: Tensor) -> Tensor:
+        self._y = x.tanh() if self._is_tanh else x.relu()
+        return self._y
+
+    def jvp(self, dx: Tensor | None, tangents: ByParameter) -> Tensor | None:
+        return None if dx is None else self.vjp(dx, {}, True)
+
+    def vjp(self, d: Tensor, gradients: ByParameter, to_inputs: bool) -> Tensor:
+        if self._is_tanh:
+            return torch.ops.aten.tanh_backward.default(d, self._y)
+        return torch.ops.aten.threshold_backward.default(d, self._y, 0)
+
+
+class _LogStd:
+    def __init__(self, layer: AppendLogStd) -> None:
+        self.run, self._log_std = layer.forward, layer.log_std
+
+    def jvp(self, dx: Tensor, tangents: ByParameter) -> Tensor:
+        return torch.cat([dx, tangents[self._log_std].expand_as(dx)], -1)
+
+    def vjp(self, d: Tensor, gradients: ByParameter, to_inputs: bool) -> Tensor:
+        d_means, d_log_std = d.chunk(2, -1)
+        gradients[self._log_std] = d_log_std.sum(0)
+        return d_means
+
+
+class _LSTM:
+    def __init__(self, layer: ResettableLSTM, state: State, keep: Tensor) -> None:
+        self._owner, self._state, self._keep = layer, state, keep
+        self._names = [layer.parameter_names(depth) for depth in range(layer.num_layers)]
+        self._layers = [
+            FixedLSTM(*(masked_weight(layer, name).detach() for name in names))
+            for names in self._names
+        ]
+        self._zero = torch.zeros_like(state[CELL_KEY][:, 0])
+
+    def run(self, x: Tensor) -> Tensor:
+        x, state = x.unflatten(0, self._keep.shape), self._state
+        for depth, layer in enumerate(self._layers):
+            x = layer.run(x, state[HIDDEN_KEY][:, depth], state[CELL_KEY][:, depth], self._keep)
+        return x.flatten(0, 1)
+
+    def jvp(self, dx: Any, tangents: ByParameter) -> Tensor:
+        dx, owner = None if dx is None else dx.unflatten(0, self._keep.shape), self._owner
+        for layer, names in zip(self._layers, self._names, strict=True):
+            d_weights = [_through_mask(owner, n, tangents[getattr(owner, n)]) for n in names]
+            dx, _ = layer.jvp(dx, self._zero, self._zero, d_weights)
+        return dx.flatten(0, 1)
+
+    def vjp(self, d: Any, gradients: ByParameter, to_inputs: bool) -> Tensor | None:
+        d, owner = d.unflatten(0, self._keep.shape), self._owner
+        for depth in reversed(range(len(self._layers))):
+            d, _, _, found = self._layers[depth].vjp(d, self._zero, to_inputs or depth > 0)
+            for name, gradient in zip(self._names[depth], found, strict=True):
+                gradients[getattr(owner, name)] = _through_mask(owner, name, gradient)
+        return None if d is None else d.flatten(0, 1)

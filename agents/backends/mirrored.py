@@ -1,0 +1,80 @@
+"""Notices that plain code which a fast path repeats has been edited or patched.
+
+The self-check would miss an edit that matters only now and then, such as a term that starts late.
+So each file's checksum is kept here. After an edit, make the fast path do the same if it must, and
+then enter the new value, which `tests/agents/backends/test_mirrored.py` prints.
+"""
+
+import re
+import zlib
+from collections.abc import Iterable, Mapping
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from .check import Declined
+
+CHECKSUMS = {
+    "algorithms.descent": 0x9CECFB01,
+    "algorithms.losses": 0xBF13101C,
+    "algorithms.ppo": 0xDD7C6D1A,
+    "algorithms.rollout": 0xD4BBA0AB,
+    "algorithms.trpo": 0x1A37EEB5,
+    "masks.layers": 0xF61218F6,
+    "masks.sparse_products": 0x013C2B13,
+    "natural.divergence": 0x7FFB39CF,
+    "natural.fisher": 0x1EFB6734,
+    "networks.adapter": 0x892276F8,
+    "networks.heads": 0x45B3E330,
+    "networks.modules": 0x6025FF45,
+    "networks.network": 0xC4A03192,
+    "networks.normalizer": 0xE1BC5BA5,
+    "networks.recurrent": 0xDCA46870,
+}
+NETWORKS = ("masks.layers", *(name for name in CHECKSUMS if name.startswith("networks.")))
+
+
+def checksum(source: str) -> int:
+    """Comments, blank lines and line endings don't count."""
+    lines = (line.rstrip() for line in re.sub(r"#.*", "", source).splitlines())
+    return zlib.crc32("\n".join(filter(None, lines)).encode())
+
+
+class _Module:
+    """A module and its classes, as they were when sparsefly was imported."""
+
+    def __init__(self, name: str) -> None:
+        module = import_module(f"..{name}", __package__)
+        self.file = f"agents/{name.replace('.', '/')}.py"
+        self.checksum = checksum(Path(str(module.__file__)).read_text("utf-8"))
+        kinds = [v for v in vars(module).values() if isinstance(v, type)]
+        owners = [module, *(kind for kind in kinds if kind.__module__ == module.__name__)]
+        owners += [nn.Linear, nn.Tanh, nn.ReLU] if name == "masks.layers" else []
+        self._saved = [(owner, dict(vars(owner))) for owner in owners]
+
+    def patched(self) -> str | None:
+        for owner, saved in self._saved:
+            if (now := vars(owner)) != saved:
+                for name in {*now, *saved}:
+                    if now.get(name) is not saved.get(name) and _matters(name, now):
+                        return f"{owner.__name__}.{name}"
+        return None
+
+
+def _matters(name: str, namespace: Mapping[str, Any]) -> bool:
+    """Python notes things of its own in a namespace, such as `__slotnames__` on copying."""
+    return not name.startswith("__") or callable(namespace.get(name))
+
+
+MODULES = {name: _Module(name) for name in CHECKSUMS}
+
+
+def require_unchanged(names: Iterable[str]) -> None:
+    for name in names:
+        module = MODULES[name]
+        if module.checksum != CHECKSUMS[name]:
+            raise Declined(f"{module.file} has been edited")
+        if attribute := module.patched():
+            raise Declined(f"{attribute} has been replaced")
