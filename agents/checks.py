@@ -52,7 +52,7 @@ def checked(target: _Target) -> _Target:
                     adapter.validate_python(_plain(value))
                 except ValidationError:
                     given = " ".join(map(str.strip, repr(value).splitlines()))
-                    raise ValueError(f"{name} must be {_wanted(hint)}, not {given}") from None
+                    raise ValueError(f"{name} must be {in_words(hint)}, not {given}") from None
         return target(*args, **kwargs)
 
     return call  # pyright: ignore[reportReturnType]
@@ -85,7 +85,7 @@ def _plain(value: Any) -> Any:
     return value
 
 
-def _wanted(hint: Any) -> str:
+def in_words(hint: Any) -> str:
     """An annotation in words. pydantic's own message names only the bound that was crossed."""
     field = FieldInfo.from_annotation(hint)
     if field.description:
@@ -94,7 +94,7 @@ def _wanted(hint: Any) -> str:
     if kind is Literal:
         return "one of " + ", ".join(map(str, parts))
     if kind in (Union, UnionType):
-        return ", or ".join(map(_wanted, parts))
+        return ", or ".join(map(in_words, parts))
     if kind in (int, float):
         bounds = [
             f" {words} {getattr(rule, bound):g}"
@@ -106,7 +106,7 @@ def _wanted(hint: Any) -> str:
             del bounds[1]
         return ("a whole number" if kind is int else "a number") + " and".join(bounds)
     name = _NOUNS.get(kind) or f"a {getattr(kind, '__name__', kind)}"
-    items = [_wanted(part) for part in parts if _has_rule(part)]
+    items = [in_words(part) for part in parts if _has_rule(part)]
     return f"{name} with each item {items[-1]}" if items else name
 
 

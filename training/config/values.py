@@ -15,7 +15,7 @@ from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from ...agents.checks import _wanted
+from ...agents.checks import in_words
 from .files import parse_yaml, user_path
 
 _PARSER = OverridesParser.create()
@@ -64,7 +64,7 @@ def convert(key: str, value: Any, kind: Any) -> Any:
     hint = did_you_mean(str(shown), choices)
     if isinstance(shown, str) and "," in shown and not shown.startswith("["):
         hint = ". Put a list in brackets, or add -m to sweep"
-    wanted = re.sub("|".join(_WORDS), lambda words: _WORDS[words[0]], _wanted(kind))
+    wanted = re.sub("|".join(_WORDS), lambda words: _WORDS[words[0]], in_words(kind))
     raise ValueError(f"{key} must be {wanted}, not {shown!r}{hint}")
 
 
