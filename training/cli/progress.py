@@ -1,11 +1,14 @@
 """The progress bar of a run."""
 
+import logging
 import math
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from tqdm import tqdm
+from tqdm.contrib.logging import logging_redirect_tqdm
 
 from ..trainer import Stats
 
@@ -20,9 +23,8 @@ def show_progress(
     is_live = label is None and sys.stderr.isatty()
     started, printed, line, latest = time.monotonic(), -math.inf, "", None
     options = {"unit_scale": True, "bar_format": _FORMAT, "initial": done}
-    with tqdm(
-        total=total, disable=not is_live, dynamic_ncols=True, smoothing=0.1, **options
-    ) as bar:
+    bar = tqdm(total=total, disable=not is_live, dynamic_ncols=True, smoothing=0.1, **options)
+    with bar:
         for stats in iterations:
             latest = stats if stats.episodes else latest
             figures, frames = _figures(stats, latest), min(stats.frames, total)
@@ -39,6 +41,22 @@ def show_progress(
         _print(label, line)
 
 
+@contextmanager
+def log_above_bar(label: str | None = None) -> Iterator[None]:
+    """Show the run's log from INFO up, which is the level that names the backend."""
+    log, handler = logging.getLogger("sparsefly"), logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(job)s%(message)s", defaults={"job": prefix(label)}))
+    level = log.level
+    log.setLevel(logging.INFO)
+    log.addHandler(handler)
+    try:
+        with logging_redirect_tqdm([log]):
+            yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
+
+
 def _figures(stats: Stats, with_episodes: Stats | None) -> str:
     """`with_episodes` is the latest iteration in which an episode ended."""
     mean = "-" if with_episodes is None else f"{with_episodes.episode_return:.4g}"
@@ -47,4 +65,8 @@ def _figures(stats: Stats, with_episodes: Stats | None) -> str:
 
 
 def _print(label: str | None, line: str) -> None:
-    print(line if label is None else f"[{label}] {line}", file=sys.stderr, flush=True)
+    print(prefix(label) + line, file=sys.stderr, flush=True)
+
+
+def prefix(label: str | None) -> str:
+    return "" if label is None else f"[{label}] "

@@ -19,7 +19,7 @@ from ..runs.folder import CURVE, FLIGHTS, MASKS, POLICY, config_text
 from ..runs.run import Run
 from ..tracking.tracker import without_passwords
 from .failures import FAILED, report
-from .progress import show_progress
+from .progress import log_above_bar, prefix, show_progress
 from .sweep import expand, launch
 from .tables import format_table
 
@@ -47,7 +47,8 @@ def main(options: Namespace) -> int:
         return 0
     if options.multirun:
         return _sweep(configs, launcher, options.traceback)
-    _train(configs[""])
+    with log_above_bar():
+        _train(configs[""])
     return 0
 
 
@@ -97,7 +98,7 @@ def _last_lines(run: Run, folder: Path, label: str | None) -> str:
     summary = run.summary
     verb = {"finished": "Finished", "failed": "Failed"}.get(summary["status"], "Stopped")
     heading = (
-        f"{f'[{label}] ' if label else ''}{verb} after {summary['frames']:,} frames in "
+        f"{prefix(label)}{verb} after {summary['frames']:,} frames in "
         f"{summary['seconds']:.1f} s ({summary['frames_per_second']:,.0f} frames/s)"
     )
     rows = []
@@ -153,7 +154,8 @@ def _job(config: Config, label: str, traceback: bool, tasks: dict[str, Any]) -> 
     """One job's bad setting or fault does not stop the others."""
     TASKS.update(tasks)  # a launcher's process has not run the script that registered them
     try:
-        _train(config, label)
+        with log_above_bar(label):
+            _train(config, label)
     except Exception as error:
         if traceback:
             raise

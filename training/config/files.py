@@ -38,7 +38,7 @@ def parse_yaml(source: str | bytes) -> Any:
 
 @cache
 def _loader() -> Any:
-    """OmegaConf's, which refuses repeated keys and reads 1e6 as a number."""
+    """OmegaConf's, which reads 1e6 as a number, and dates as text."""
     from omegaconf._utils import get_yaml_loader  # --help does without it
 
     loader = get_yaml_loader()
@@ -47,7 +47,17 @@ def _loader() -> Any:
     for first in "0123456789=":
         loader.yaml_implicit_resolvers[first].insert(0, as_text)
     loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\.\d+[eE]\d+$"), None)
+    loader.add_constructor(loader.DEFAULT_MAPPING_TAG, _mapping_without_repeats)
     return loader
+
+
+def _mapping_without_repeats(loader: yaml.SafeLoader, node: yaml.MappingNode) -> Any:
+    """OmegaConf refuses a repeated key only if it is text."""
+    first: dict[str, yaml.Node] = {}
+    for key, _ in node.value:
+        if first.setdefault(str(key.value), key) is not key:
+            raise ValueError(f"line {key.start_mark.line + 1}: found duplicate key {key.value}")
+    return loader.construct_yaml_map(node)
 
 
 def read_yaml(path: Path) -> Flat:

@@ -65,9 +65,8 @@ class Run:
         self._checkpoints = Checkpoints(self.path, keep_checkpoints)
         self._checkpoint_seconds, self._signals = checkpoint_seconds, HeldSignals()
         self._recent_episodes, self._recent_returns = 0, 0.0
-        self._last: tuple[Stats, dict[str, Any], int] | None = (
-            None  # its row, and where that starts
-        )
+        # The latest iteration, its row, and where that starts in the file.
+        self._last: tuple[Stats, dict[str, Any], int] | None = None
         self._is_used = self._is_open = self._in_with = False
         with ExitStack() as held:
             held.callback(files.Claim(self.path, resume).release)
@@ -114,7 +113,10 @@ class Run:
     def _iterate(self) -> Iterator[Stats]:
         try:
             self._begin()
-            for stats in self._loop:
+            for count, stats in enumerate(self._loop):
+                if count == 0:  # each stage has now been served once
+                    trainer = self._trainer
+                    _log.info("Backend: %s on %s", trainer.backend, trainer.agent.device)
                 self._write_row(stats)
                 yield stats
                 self._amend_row()

@@ -38,10 +38,14 @@ class Mirror:
         """The client and the experiment's id."""
         return self._connection
 
-    def send_progress(self) -> None:
+    def send_progress(self, has_ended: bool = False) -> None:
         """Send the rows that are new. MLflow can't forget, so it keeps its first row for a step."""
         sent, batch, frames, end = self._link["frames"], [], 0, self._offset
+        # The loop body may still add to the last row. Those before it are final when read again.
+        last = max((row["frames"] for row, _ in scan_metrics(self._folder, end)), default=0)
         for row, row_end in scan_metrics(self._folder, self._offset):
+            if row["frames"] >= last and not has_ended:
+                break
             metrics = _metrics(row, row["timestamp"]) if row["frames"] > sent else []
             if batch and len(batch) + len(metrics) > _MOST_METRICS:
                 self._send_rows(batch, frames, end)
@@ -57,7 +61,7 @@ class Mirror:
 
     def send_ending(self) -> None:
         """A run with no summary was killed before it could write one."""
-        self.send_progress()
+        self.send_progress(has_ended=True)
         client, run_id = self._client, self._link["run_id"]
         summary = read_json(self._folder / files.SUMMARY)
         try:

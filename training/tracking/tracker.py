@@ -117,6 +117,8 @@ class Tracker:
             self._listener.join()
         if self._process.wait() == 0:
             return None
+        if time.monotonic() >= deadline:
+            self._problem = f"sending took more than {_ENDING_SECONDS} s"
         return f"{self._name} has not got all of this run: {self._problem or 'it was stopped'}"
 
     def _launch(self) -> None:

@@ -11,6 +11,7 @@ import torch
 import yaml
 
 from sparsefly.agents import PPO, GradualPruning, count_weights, make_actor, make_critic
+from sparsefly.collectors.fast import FastRollouts
 from sparsefly.envs import make_env
 from sparsefly.training import Trainer, load_policy, read_config, read_metrics
 from sparsefly.training.config.experiment import build_env, build_trainer, resolve
@@ -95,6 +96,29 @@ def test_a_run_reports_itself_and_leaves_nothing_else(sparsefly, small, no_pictu
     assert "Finished after 384 frames" in result.out
     assert f"return {summary(folder)['eval_return']:.4g}" in result.out
     assert str(folder) in result.out
+
+
+@pytest.mark.parametrize(("setting", "backend"), [("", "numba"), ("backend=eager", "eager")])
+def test_a_run_first_names_its_backend(sparsefly, small, no_pictures, setting, backend):
+    lines = sparsefly(f"train {small} {setting} run_dir=run").err.splitlines()
+    assert lines[0] == f"Backend: {backend} on cpu"
+    assert "128/384 frames" in lines[1]
+    found = summary("run")
+    assert (found["backend"], found["backend_notes"], found["device"]) == (backend, [], "cpu")
+
+
+@pytest.mark.parametrize("is_live", [False, True])
+def test_the_reason_for_a_slower_backend_comes_before_its_name(
+    sparsefly, small, no_pictures, monkeypatch, is_live
+):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_live)
+    monkeypatch.setattr(FastRollouts, "obstacle", lambda *_: "it was told to")
+    written = sparsefly(f"train {small} run_dir=run").err
+    shown = [line.rpartition("\r")[2] for line in written.split("\n")]  # as a terminal has them
+    note = "The rollout runs on the plain code: it was told to"
+    assert shown[:2] == [note, "Backend: numba+eager on cpu"]
+    assert "/384 frames" in shown[2]
+    assert summary("run")["backend_notes"] == [note]
 
 
 def test_a_terminal_gets_a_bar_that_is_redrawn(sparsefly, small, no_pictures, monkeypatch):

@@ -170,6 +170,7 @@ def test_yaml_as_editors_save_it(name, data):
     [
         (b"env:\n\twind: sparse", "line 2: YAML allows no tab"),
         (b"seed: 1\nthreads: 1\nseed: 2", "line 3: found duplicate key seed"),
+        (b"env:\n  kwargs: {pay: {1: a, 1: b}}", "line 2: found duplicate key 1"),
         (b"env.wind: sparse\nenv: {wind: mixed}", "env.wind is set twice"),
         (b"seed=1", "key: value"),
         (b"run_dir: \xe9t\xe9", "not UTF-8"),

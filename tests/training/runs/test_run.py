@@ -1,5 +1,6 @@
 import errno
 import json
+import logging
 import math
 import os
 import signal
@@ -58,6 +59,47 @@ def test_a_finished_run_leaves_its_whole_record(tmp_path):
         assert np.asarray(Image.open(folder / f"{name}.png").convert("L")).std() > 5
     with pytest.raises(ValueError, match="iterates once"):
         run.iterate(8 * BATCH)
+
+
+def test_the_backend_is_logged_once(tmp_path, quick, caplog):
+    with caplog.at_level(logging.INFO, "sparsefly"):
+        train(local_run(small_trainer(backend="eager"), tmp_path), 2)
+    assert caplog.record_tuples == [("sparsefly", logging.INFO, "Backend: eager on cpu")]
+
+
+@pytest.mark.parametrize("leaves", [False, True])
+def test_the_loop_body_logs_figures_of_its_own(tmp_path, quick, leaves):
+    for stats in local_run(small_trainer(), tmp_path).iterate(3 * BATCH):
+        if stats.iteration != 2:
+            stats.metrics["mine"] = torch.tensor(stats.iteration / 2, requires_grad=True)
+        if leaves and stats.iteration == 3:
+            break
+    found = [(row["iteration"], row.get("mine")) for row in read_metrics(tmp_path)]
+    assert found == [(1, 0.5), (2, None), (3, 1.5)]
+
+
+@pytest.mark.parametrize("leaves", [False, True])
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("mine", "high", "'mine' must be one number, not 'high'"),
+        ("mine", torch.ones(2), "'mine' must be one number"),
+        ("frames", 1, "itself logs 'frames'"),
+        ("timestamp", 1, "itself logs 'timestamp'"),
+    ],
+)
+def test_a_bad_figure_is_named_and_the_run_is_saved(tmp_path, quick, name, value, message, leaves):
+    def loop():
+        with local_run(small_trainer(), tmp_path) as run:
+            for stats in run.iterate(3 * BATCH):
+                stats.metrics[name] = value
+                if leaves:
+                    break
+
+    with pytest.raises(ValueError, match=message):
+        loop()
+    assert [row["frames"] for row in read_metrics(tmp_path)] == [BATCH]
+    assert saved_frames(tmp_path) == [0, BATCH]
 
 
 def test_recording_does_not_change_training(tmp_path, quick):

@@ -17,7 +17,7 @@ from run_cases import BATCH, forked, local_run, skip_pictures, small_trainer, tr
 
 from sparsefly.training import load_policy, read_metrics, send_run
 from sparsefly.training.runs.folder import read_json
-from sparsefly.training.tracking import spare_time
+from sparsefly.training.tracking import spare_time, tracker
 from sparsefly.training.tracking.tracker import resolve_uri
 
 
@@ -103,10 +103,31 @@ def test_a_run_whose_creation_was_never_noted_is_not_made_twice(tmp_path, monkey
         with pytest.raises(ConnectionError):
             mlflow_mirror.Mirror(uri, folder, "sparsefly").send_progress()
     mirror = mlflow_mirror.Mirror(uri, folder, "sparsefly")
-    mirror.send_progress()
+    mirror.send_ending()
     client, experiment_id = mirror.connect()
     (run,) = client.search_runs([experiment_id])
     assert_has_every_row_once(client, run.info.run_id, folder)
+
+
+@pytest.mark.slow
+def test_figures_that_come_after_the_sender_has_looked_reach_mlflow(tmp_path, monkeypatch):
+    skip_pictures(monkeypatch)
+    run = local_run(small_trainer(), tmp_path / "run", tracking=f"sqlite:///{tmp_path}/mlflow.db")
+    for stats in run.iterate(9 * BATCH):
+        if stats.iteration == 2:  # its row is in the file, without the figure
+            wait_until(lambda: read_json(run.path / "mlflow.json").get("frames"))
+        stats.metrics["mine"] = stats.iteration / 2
+        if stats.iteration == 3:
+            break
+    logged = client_of(run.tracking_uri).get_metric_history(run.summary["mlflow_run_id"], "mine")
+    assert sorted((m.step, m.value) for m in logged) == [(n * BATCH, n / 2) for n in (1, 2, 3)]
+
+
+def test_an_ending_that_takes_too_long_is_called_so(tmp_path, monkeypatch, caplog):
+    skip_pictures(monkeypatch)
+    monkeypatch.setattr(tracker, "_ENDING_SECONDS", 0)
+    train(local_run(small_trainer(), tmp_path / "run", tracking=f"sqlite:///{tmp_path}/a.db"), 1)
+    assert "has not got all of this run: sending took more than 0 s" in caplog.text
 
 
 def test_the_environment_names_the_default_store(tmp_path, monkeypatch):
@@ -222,7 +243,7 @@ def test_training_outlives_a_real_server_and_the_rest_is_sent_later(tmp_path, mo
     with server(tmp_path, port):
         run = local_run(trainer, folder, tracking=True, eval_episodes=2)
         loop = run.iterate(60 * BATCH)
-        next(loop)
+        next(loop), next(loop)  # the last row is held back
         wait_until(has_sent(1))
     next(loop)
     wait_until(lambda: "Metrics stay in the run's folder" in caplog.text)
@@ -257,7 +278,7 @@ def busy_machine():
 def begin_with_an_idle_sender(folder):
     run = local_run(small_trainer(), folder / "run", tracking=f"sqlite:///{folder}/mlflow.db")
     loop, sender = run.iterate(3 * BATCH), run._tracker._process
-    next(loop)
+    next(loop), next(loop)  # the last row is held back
     wait_until(lambda: os.sched_getscheduler(sender.pid) == os.SCHED_IDLE, 30)
     return run, loop, sender
 
