@@ -8,10 +8,8 @@ A range is written once, as an annotation. Others compose with pydantic's `Field
 """
 
 import inspect
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, wraps
-from numbers import Integral, Real
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
@@ -108,24 +106,6 @@ def in_words(hint: Any) -> str:
     name = _NOUNS.get(kind) or f"a {getattr(kind, '__name__', kind)}"
     items = [in_words(part) for part in parts if _has_rule(part)]
     return f"{name} with each item {items[-1]}" if items else name
-
-
-def check_number(
-    name: str, value: object, low: float = 0.0, high: float = math.inf, *, above: bool = False
-) -> None:
-    """`value` must be finite and in [low, high], or with `above` in (low, high]."""
-    if isinstance(value, Real) and not isinstance(value, bool):
-        number = float(value)
-        if math.isfinite(number) and (low < number if above else low <= number) and number <= high:
-            return
-    wanted = f"above {low:g}" if above else f"of at least {low:g}"
-    limit = "" if high == math.inf else f" and at most {high:g}"
-    raise ValueError(f"{name} must be a number {wanted}{limit}, not {value!r}")
-
-
-def check_count(name: str, value: object, low: int = 1) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < low:
-        raise ValueError(f"{name} must be a whole number of at least {low}, not {value!r}")
 
 
 def check_observations(found: tuple[int, ...], wanted: tuple[int, ...]) -> None:

@@ -21,7 +21,7 @@ from .algorithms.agent import Agent
 from .algorithms.losses import value_error
 from .algorithms.rollout import policy_weight, weighted_mean
 from .checks import Count, Share, checked
-from .masks.allocation import check_sparsity
+from .masks.allocation import Sparsity
 from .masks.census import count_weights
 from .masks.pruning import (
     Scope,
@@ -118,7 +118,7 @@ class GradualPruning(Sparsifying):
     cause. With `refit`, the remaining weights make up for the lost ones.
     """
 
-    sparsity: float = 0.9
+    sparsity: Sparsity = 0.9
     start: Share = field(default=0.2, kw_only=True)
     end: Share = field(default=0.8, kw_only=True)
     interval: Share = field(default=0.005, kw_only=True)
@@ -127,7 +127,6 @@ class GradualPruning(Sparsifying):
     refit: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
-        check_sparsity(self.sparsity)
         _check_window(self.start, self.end)
 
     def is_due(self, before: float, now: float) -> bool:

@@ -6,6 +6,7 @@ follows every change of their masks and shapes.
 """
 
 from collections.abc import Callable, Mapping
+from functools import reduce
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -136,4 +137,4 @@ def total_loss(agent: Any, minibatch: TensorDictBase) -> tuple[Tensor, Terms]:
             raise ValueError(f"the loss already logs {name!r}: give the penalty another name")
         terms[name] = term.reshape(())
         parts.append(terms[name])
-    return sum(parts[1:], parts[0]), {name: term.detach() for name, term in terms.items()}
+    return reduce(torch.add, parts), {name: term.detach() for name, term in terms.items()}

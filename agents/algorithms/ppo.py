@@ -12,7 +12,7 @@ from ..seam import stage
 from .agent import Agent, Metrics
 from .descent import gradient_step, means
 from .losses import Penalties, PPOLoss, Terms, named_functions, total_loss
-from .rollout import minibatches, policy_weight
+from .rollout import policy_weight
 
 
 class PPO(Agent):
@@ -93,7 +93,7 @@ class PPO(Agent):
         for epoch in range(self.epochs):
             if epoch and self.recompute_advantages:
                 self._estimate(rollout)
-            for minibatch in minibatches(rollout, self.minibatch_size, self.is_recurrent):
+            for minibatch in self.minibatches(rollout, self.minibatch_size):
                 loss, terms = total_loss(self, minibatch)
                 if self.max_kl is not None and _kl(terms) > self.max_kl and records:
                     return means([*records, terms]) | {"gradient_steps": len(records)}

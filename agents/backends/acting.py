@@ -1,5 +1,6 @@
 """Acting with no TensorDict or distribution object at each step, from the same random draws."""
 
+import copy
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -8,8 +9,8 @@ from tensordict import TensorDict
 from torchrl.envs import ExplorationType, set_exploration_type
 
 from ..networks.modules import Actor
-from .check import FastPath, random_steps, shapes, twin
-from .cpu.flat import fits_arrays
+from .check import FastPath, random_steps, randomised, shapes
+from .cpu.flat import layout_of
 from .cpu.stepping import ArrayStepper
 from .guards import require_built_in, require_plain_torch
 from .mirrored import NETWORKS
@@ -34,15 +35,16 @@ class Acting(FastPath):
         require_built_in(actor, "actor", any_layers=True)
         self._actor, self.device = actor, actor.network.like.device
         require_plain_torch(self.device)
-        self._on_arrays = fits_arrays(actor.network)
-        self.key = shapes(actor), actor.head.name, self._on_arrays
+        self._layout = layout_of(actor.network)
+        self.key = shapes(actor), actor.head.name, self._layout is None
 
     def run(self) -> Shortcut:
-        act = ArrayStepper(self._actor) if self._on_arrays else self._actor.stepper()
-        return Shortcut(act, self._on_arrays)
+        if self._layout is None:
+            return Shortcut(self._actor.stepper(), on_arrays=False)
+        return Shortcut(ArrayStepper(self._actor, self._layout), on_arrays=True)
 
     def sample(self) -> tuple[Any, ...]:
-        return (twin(self._actor),)
+        return (randomised(copy.deepcopy(self._actor)),)
 
     @torch.no_grad()
     def observe(self, result: Any, *args: Any) -> Mapping[str, Any]:

@@ -1,9 +1,8 @@
 """What a fast path is, and how it proves itself against the plain code."""
 
-import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -13,7 +12,6 @@ from ..natural.unfused import at_minimum
 from ..networks.adapter import cleared
 from ..networks.normalizer import Normalizer
 
-_Copied = TypeVar("_Copied")
 # Of a result's largest entry, and absolute. Rounding in float32 stays a hundred times below.
 _TOLERANCE, _NEGLIGIBLE = 1e-3, 1e-6
 
@@ -82,19 +80,14 @@ def _agree(wanted: Tensor | None, found: Tensor | None) -> bool:
 
 
 @torch.no_grad()
-def twin(original: _Copied, *modules: Callable[[_Copied], nn.Module]) -> _Copied:
-    """A copy with random weights and statistics, as zeros and ones would hide a kernel's faults.
-
-    `original` is a module, or holds those that the functions pick out.
-    """
-    copied: Any = copy.deepcopy(original)
-    for module in [pick(copied) for pick in modules] or [copied]:
-        for parameter in module.parameters():
-            parameter.normal_(0, parameter.shape[-1] ** -0.5 / 2 if parameter.ndim > 1 else 0.1)
-        for normalizer in (m for m in module.modules() if isinstance(m, Normalizer)):
-            normalizer.mean.normal_()
-            normalizer.variance.uniform_(0.02, 2)  # so that some observations are clipped
-    return copied
+def randomised(module: nn.Module) -> Any:
+    """With random weights and statistics, as zeros and ones would hide a kernel's faults."""
+    for parameter in module.parameters():
+        parameter.normal_(0, parameter.shape[-1] ** -0.5 / 2 if parameter.ndim > 1 else 0.1)
+    for normalizer in (m for m in module.modules() if isinstance(m, Normalizer)):
+        normalizer.mean.normal_()
+        normalizer.variance.uniform_(0.02, 2)  # so that some observations are clipped
+    return module
 
 
 def random_steps(envs: int, length: int, *models: Any) -> TensorDictBase:

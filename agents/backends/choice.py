@@ -17,8 +17,7 @@ _STAGES = {
     "acting": ("Acting", "acting", "Acting"),
     "ppo": ("PPO's update", "cpu.epochs", "PPOEpochs"),
     "critic": ("Fitting the critic", "cpu.epochs", "CriticEpochs"),
-    "layers": ("A chain of layers", "nodes", "JoinedLayers"),
-    "lstm": ("The LSTM", "nodes", "WrittenOutLSTM"),
+    "lstm": ("The LSTM", "lstm_node", "WrittenOutLSTM"),
     "fisher": ("The Fisher product", "linearization", "WrittenOutFisher"),
     "sparse": ("The sparse product", "cpu.sparse_products", "CompiledProducts"),
     # Envs and collectors keep their own fast paths, and report here.

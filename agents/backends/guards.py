@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as modules
 from torch.optim import Adam
-from torch.optim import optimizer as optimizers
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 from torchrl.modules import SafeProbabilisticModule
@@ -27,7 +27,6 @@ from ..networks.recurrent import ResettableLSTM
 from .check import Declined
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-_STEP_HOOKS = ("pre_hooks", "post_hooks")
 _FRAME = (Actor, Critic, _DistributionParameters, SafeProbabilisticModule, Network, nn.ModuleList)
 _LAYERS = (nn.Linear, MaskedLinear, nn.Tanh, nn.ReLU, AppendLogStd, ResettableLSTM)
 _KNOWN = frozenset((*_FRAME, *_LAYERS, Normalizer))
@@ -76,9 +75,9 @@ def _has_own_head(actor: Any) -> bool:
 
 def alteration(module: nn.Module, kinds: Collection[type], own_hooks: int = 0) -> str | None:
     """What makes this one module other than a plain instance of one of `kinds`."""
-    state = vars(module)
     if type(module) not in kinds:
         return f"is a {type(module).__name__}"
+    state = vars(module)
     if sum(len(state[name]) for name in _HOOKS) != own_hooks:
         return "has a hook"
     if replaced := state.keys() & _methods(type(module)):
@@ -109,8 +108,8 @@ def require_plain_adam(optimizer: Any, parameters: list[Tensor]) -> None:
     """It holds just `parameters`, has stepped each equally often, and nobody watches it."""
     if type(optimizer) is not Adam:
         raise Declined(f"the optimiser is a {type(optimizer).__name__}")
-    hooks = [getattr(optimizer, f"_optimizer_step_{name}") for name in _STEP_HOOKS]
-    hooks += [getattr(optimizers, f"_global_optimizer_{name}") for name in _STEP_HOOKS]
+    hooks = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    hooks += _global_optimizer_pre_hooks, _global_optimizer_post_hooks
     if any(hooks) or vars(optimizer).keys() & _methods(Adam):  # a scheduler wraps `step`
         raise Declined("the optimiser has a hook or a scheduler")
     group, *others = optimizer.param_groups
@@ -121,7 +120,7 @@ def require_plain_adam(optimizer: Any, parameters: list[Tensor]) -> None:
     is_coupled = group["weight_decay"] and not group["decoupled_weight_decay"]
     if is_coupled or any(group[key] for key in ("amsgrad", "maximize", "differentiable")):
         raise Declined("Adam has an option that the kernel lacks")
-    states = [optimizer.state.get(p) for p in parameters]
+    states: list[Any] = [optimizer.state.get(p) for p in parameters]
     if any(states) and not all(
         state
         and state["step"].item() == states[0]["step"].item()

@@ -5,6 +5,7 @@ those outputs. Each layer runs once, and keeps what its J v and Jᵀ u need. Act
 [time × env, feature], and a tangent of None stands for zero.
 """
 
+import copy
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -18,9 +19,7 @@ from ..natural.fisher import Fisher, unflatten
 from ..networks.modules import Actor
 from ..networks.network import AppendLogStd
 from ..networks.recurrent import CELL_KEY, HIDDEN_KEY, ResettableLSTM, State
-from .check import Declined, FastPath, random_steps, shapes, twin
-from .cpu.chain import FixedChain
-from .cpu.links import Link, linked
+from .check import Declined, FastPath, random_steps, randomised, shapes
 from .cuda.replay import recorded
 from .guards import require_built_in, require_plain_torch, require_unwatched
 from .lstm import FixedLSTM
@@ -45,26 +44,16 @@ class WrittenOutFisher(FastPath):
         return LinearizedFisher(*self._args)
 
     def sample(self) -> tuple[Any, ...]:
-        actor = twin(self._args[0]).requires_grad_()
-        steps = random_steps(7, 4, actor)
-        return (
-            actor,
-            steps,
-            torch.rand_like(steps["is_init"][..., 0], dtype=actor.network.like.dtype),
-            0.0,
-        )
+        actor = randomised(copy.deepcopy(self._args[0])).requires_grad_()
+        return actor, random_steps(7, 4, actor), actor.network.like.new_empty(7, 4).uniform_(), 0.0
 
     def observe(self, result: Any, *args: Any) -> Mapping[str, Any]:
-        vector = torch.cat([torch.randn_like(p).flatten() for p in args[0].parameters()])
-        # On a GPU, the products after the first are replayed.
-        products = [result @ (vector * scale) for scale in (1, 2, 3)[: 3 if vector.is_cuda else 1]]
-        return dict(
-            zip(
-                dict(args[0].named_parameters()),
-                unflatten(args[0].parameters(), sum(products)).values(),
-                strict=True,
-            )
-        )  # pyright: ignore[reportArgumentType]
+        weights = dict(args[0].network.named_parameters())
+        vector = torch.cat([torch.randn_like(p).flatten() for p in weights.values()])
+        if vector.is_cuda:  # there, the products after the first are replayed
+            vector = torch.stack([result @ vector, result @ -vector, vector]).sum(0)
+        parts = unflatten(weights.values(), result @ vector)
+        return {f"product in {name}": parts[weight] for name, weight in weights.items()}
 
 
 class LinearizedFisher(Fisher):
@@ -78,7 +67,7 @@ class LinearizedFisher(Fisher):
             observation, weight = observation.transpose(0, 1), weight.T
         x = observation.reshape(-1, *network.observation_shape).to(network.like.dtype)
         x = x if network.normalizer is None else network.normalizer(x)
-        self._layers = [_written_out(part, state, keep) for part in linked(network.layers)]
+        self._layers = [_written_out(layer, state, keep) for layer in network.layers]
         for layer in self._layers:
             x = layer.run(x)
         self._outputs, self._share = x, (weight / weight.sum().clamp(min=1)).reshape(-1, 1)
@@ -107,11 +96,11 @@ class LinearizedFisher(Fisher):
         return gradients
 
 
-def _written_out(part: Any, state: State, keep: Any) -> Any:
-    if isinstance(part, ResettableLSTM):
-        return _LSTM(part, state, keep)
-    kinds = {list: _Chain, nn.Tanh: _Activation, nn.ReLU: _Activation, AppendLogStd: _LogStd}
-    return kinds.get(type(part), _Linear)(part)
+def _written_out(layer: Any, state: State, keep: Any) -> Any:
+    if isinstance(layer, ResettableLSTM):
+        return _LSTM(layer, state, keep)
+    kinds = {nn.Tanh: _Activation, nn.ReLU: _Activation, AppendLogStd: _LogStd}
+    return kinds.get(type(layer), _Linear)(layer)
 
 
 def _through_mask(layer: nn.Module, name: str, values: Tensor) -> Tensor:
@@ -139,20 +128,6 @@ class _Linear:
             gradients[layer.bias] = _through_mask(layer, "bias", d.sum(0))
         gradients[layer.weight] = _through_mask(layer, "weight", d.T @ self._x)
         return d @ self._weight if to_inputs else None
-
-
-class _Chain:
-    def __init__(self, links: list[Link]) -> None:
-        self._chain = FixedChain(links)
-        self.run = self._chain.run
-
-    def jvp(self, dx: Tensor | None, tangents: ByParameter) -> Tensor:
-        return self._chain.jvp(dx, [tangents[p] for p in self._chain.parameters])
-
-    def vjp(self, d: Tensor, gradients: ByParameter, to_inputs: bool) -> Tensor | None:
-        dx, found = self._chain.vjp(d, to_inputs)
-        gradients.update(zip(self._chain.parameters, found, strict=True))
-        return dx
 
 
 class _Activation:

@@ -18,10 +18,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from ..networks.recurrent import lstm_cell
 from .cpu import lstm_loops
-from .cpu.dense import affine, affine_gradients
 from .cpu.launch import compiled_for
 
 
@@ -41,7 +41,7 @@ class FixedLSTM:
 
     def __init__(self, w_ih: Tensor, w_hh: Tensor, b_ih: Tensor, b_hh: Tensor) -> None:
         self._w_ih, self._w_hh = w_ih, w_hh
-        self._matrix, self._bias = torch.cat([w_ih.T, w_hh.T]), b_ih + b_hh
+        self.matrix, self.bias = torch.cat([w_ih.T, w_hh.T]).contiguous(), b_ih + b_hh
         self._input_size = w_ih.shape[1]
 
     def run(self, x: Tensor, h: Tensor, c: Tensor, keep: Tensor) -> Tensor:
@@ -52,7 +52,7 @@ class FixedLSTM:
                 f"an LSTM of {self._input_size} inputs and {state[1]} units can't take inputs of "
                 f"shape {tuple(x.shape)} with a state of shape {tuple(h.shape)}"
             )
-        self.trace = _forward(x, h, c, keep, self._matrix, self._bias)
+        self.trace = _forward(x, h, c, keep, self.matrix, self.bias)
         return self.trace.hidden[1:]
 
     def jvp(
@@ -60,10 +60,10 @@ class FixedLSTM:
     ) -> tuple[Tensor, Tensor]:
         """The tangents of every hidden state and of the last cell."""
         d_ih, d_hh, db_ih, db_hh = d_weights
-        dz = affine(self.trace.joined.flatten(0, 1), torch.cat([d_ih.T, d_hh.T]), db_ih + db_hh)
+        dz = F.linear(self.trace.joined.flatten(0, 1), torch.cat([d_ih, d_hh], 1), db_ih + db_hh)
         if dx is not None:
-            dz = affine(dx.flatten(0, 1), self._matrix[: self._input_size], dz)
-        recurrent = self._matrix[self._input_size :]
+            dz.addmm_(dx.flatten(0, 1), self._w_ih.T)
+        recurrent = self.matrix[self._input_size :]
         return _tangents(self.trace, dz.view_as(self.trace.gates), dh, dc, recurrent)
 
     def vjp(
@@ -72,9 +72,9 @@ class FixedLSTM:
         """The gradients of the inputs if asked, of the initial state, and of the four weights."""
         dz, dh, dc = _gradients(self.trace, d_hidden, dc, self._w_hh)
         dz = dz.flatten(0, 1)
-        d_joined, d_bias = affine_gradients(dz, self.trace.joined.flatten(0, 1))
+        d_joined, d_bias = dz.T @ self.trace.joined.flatten(0, 1), dz.sum(0)
         d_ih, d_hh = (part.contiguous() for part in d_joined.tensor_split([self._input_size], 1))
-        dx = affine(dz, self._w_ih).unflatten(0, d_hidden.shape[:2]) if to_inputs else None
+        dx = (dz @ self._w_ih).unflatten(0, d_hidden.shape[:2]) if to_inputs else None
         return dx, dh, dc, [d_ih, d_hh, d_bias, d_bias.clone()]
 
 

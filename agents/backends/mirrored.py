@@ -18,18 +18,18 @@ from .check import Declined
 
 CHECKSUMS = {
     "algorithms.descent": 0x9CECFB01,
-    "algorithms.losses": 0xBF13101C,
-    "algorithms.ppo": 0xDD7C6D1A,
+    "algorithms.losses": 0xFD5A4513,
+    "algorithms.ppo": 0xC800A7FF,
     "algorithms.rollout": 0xD4BBA0AB,
     "algorithms.trpo": 0x1A37EEB5,
     "masks.layers": 0xF61218F6,
-    "masks.sparse_products": 0x013C2B13,
+    "masks.sparse_products": 0x5C8D16A0,
     "natural.divergence": 0x7FFB39CF,
     "natural.fisher": 0x1EFB6734,
     "networks.adapter": 0x892276F8,
     "networks.heads": 0x45B3E330,
     "networks.modules": 0x6025FF45,
-    "networks.network": 0xC4A03192,
+    "networks.network": 0x0EE799DE,
     "networks.normalizer": 0xE1BC5BA5,
     "networks.recurrent": 0xDCA46870,
 }

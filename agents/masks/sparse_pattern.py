@@ -39,12 +39,13 @@ class Pattern:
     def gather(self, dense: Tensor) -> Tensor:
         """The active entries of a matrix of W's shape."""
         _check("the weight", dense, *self.shape)
-        return matrix_for(dense).take(dense, self._places)
+        return dense.detach().reshape(-1).index_select(0, self._places)
 
     def scatter(self, values: Tensor) -> Tensor:
         """W itself: zero but for `values`."""
         _check("the values", values, self.edges)
-        return matrix_for(values).put(values, self._places, self.shape)
+        flat = values.new_zeros(self.out_features * self.in_features)
+        return flat.scatter_(0, self._places, values.detach()).view(self.shape)
 
     def forward(self, values: Tensor, x: Tensor, bias: Tensor | None = None) -> Tensor:
         """x Wᵀ + bias."""
@@ -69,8 +70,9 @@ class Pattern:
     def _matrix(self, like: Tensor, transposed: bool = False) -> Matrix:
         """W or its transpose, made when first used."""
         if (key := (kind := matrix_for(like), transposed)) not in self._matrices:
-            ends = (self.inputs, self.outputs) if transposed else (self.outputs, self.inputs)
-            self._matrices[key] = kind(*ends, self.shape[::-1] if transposed else self.shape)
+            sides = [(self.outputs, self.out_features), (self.inputs, self.in_features)]
+            (rows, height), (columns, width) = sides[::-1] if transposed else sides
+            self._matrices[key] = kind(rows, columns, (height, width))
         return self._matrices[key]
 
 

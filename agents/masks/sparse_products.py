@@ -26,15 +26,7 @@ class Matrix:
         """The entries of gradᵀ x at the edges."""
         zeros = self._csr(_widened(x.new_zeros(len(self._rows))))
         sums = torch.sparse.sampled_addmm(zeros, _widened(grad).T, _widened(x)).values()
-        return Matrix.put(sums.to(x.dtype), self._compressed[2], sums.shape)
-
-    @staticmethod
-    def take(source: Tensor, places: Tensor) -> Tensor:
-        return source.detach().take(places)
-
-    @staticmethod
-    def put(values: Tensor, places: Tensor, shape: tuple[int, ...]) -> Tensor:
-        return values.new_zeros(shape).put_(places, values.detach())
+        return torch.empty_like(sums).scatter_(0, self._compressed[2], sums).to(x.dtype)
 
     @cached_property
     def _compressed(self) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,13 +1,12 @@
 """The body of every built-in actor and critic: a normaliser, then a chain of layers."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..checks import check_observations
-from ..seam import stage
 from .normalizer import Normalizer
 from .recurrent import Recurrent, State
 
@@ -63,7 +62,7 @@ class Network(nn.Module):
         if self.normalizer is not None:
             x = self.normalizer(x)
         following: State = {}
-        for layer in in_turn(self.layers, x):
+        for layer in self.layers:
             if isinstance(layer, Recurrent):
                 keep = x.new_ones(steps, envs) if keep is None else keep.to(x.dtype)
                 x, following = layer(
@@ -76,12 +75,6 @@ class Network(nn.Module):
             else:
                 x = layer(x)
         return x.unflatten(0, (steps, envs)), following
-
-
-@stage("layers", always=False)
-def in_turn(layers: Iterable[nn.Module], x: Tensor) -> Iterable[Callable[..., Any]]:
-    """What to call on `x`, one after another. A backend may join several layers into one."""
-    return layers
 
 
 class AppendLogStd(nn.Module):

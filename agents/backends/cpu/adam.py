@@ -1,11 +1,52 @@
-"""Gradient clipping and an Adam step on flat arrays. `descent.gradient_step` is the plain form."""
+"""Gradient clipping and Adam on flat arrays. `descent.gradient_step` is the plain form."""
 
 import math
 from typing import Any
 
+import numpy as np
+import torch
 from numpy import float32 as f32
+from torch.optim import Optimizer
 
+from .chain import joined, parted
 from .launch import kernel
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class FlatAdam:
+    """Steps a copy of an optimiser's weights and moments, which `store` writes back."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        group = optimizer.param_groups[0]
+        self._states = [optimizer.state[p] for p in group["params"]]
+        for parameter, state in zip(group["params"], self._states, strict=True):
+            if not state:
+                state["step"] = torch.zeros((), dtype=torch.float32)
+                state.update({key: torch.zeros_like(parameter) for key in _MOMENTS})
+        self._tensors = [group["params"], *([s[key] for s in self._states] for key in _MOMENTS)]
+        self._arrays = self.weights, *_ = list(map(joined, self._tensors))
+        self.gradient, self._count = np.zeros_like(self.weights), float(self._states[0]["step"])
+        settings = group["lr"], *group["betas"], group["eps"], group["weight_decay"]
+        self._settings = tuple(map(float, settings))
+
+    def step(self, max_norm: float | None = None) -> float:
+        """Returns the norm of `gradient` before clipping."""
+        norm = clip_norm(self.gradient, math.inf if max_norm is None else float(max_norm))
+        self._count += 1
+        adam_step(*self._arrays, self.gradient, self._count, *self._settings)
+        return norm
+
+    @torch.no_grad()
+    def store(self) -> None:
+        for tensors, array in zip(self._tensors, self._arrays, strict=True):
+            torch._foreach_copy_(tensors, parted(array, tensors))
+        gradients = parted(self.gradient.copy(), self._tensors[0])
+        for parameter, gradient, state in zip(
+            self._tensors[0], gradients, self._states, strict=True
+        ):
+            parameter.grad = gradient
+            state["step"].fill_(self._count)
 
 
 @kernel

@@ -1,9 +1,10 @@
-"""A chain of small linear layers and activations, as one kernel for each of f, J v and Jᵀ u.
+"""A chain of small linear layers and activations, as one kernel for each of its outputs and its gradients.
 
 A block of rows goes through every layer while it is in the cache, and threads meet only once.
 
 The layers' parameters are packed into one vector, each weight followed by its bias, and their
-outputs lie side by side in one matrix. A row of `plan` describes one layer.
+outputs lie side by side in one matrix. A row of `plan` describes one layer. Nothing here checks
+a shape: `flat.layout_of` does.
 """
 
 from collections.abc import Iterable, Sequence
@@ -33,10 +34,7 @@ _ROWS_PER_PIECE, _MOST_PIECES = 128, 16
 
 
 class FixedChain:
-    """A list of `Link`s at fixed weights. `run` it, then `jvp` or `vjp`.
-
-    `set_weights`, `forward` and `backward` do the same on arrays, for a loop that trains it.
-    """
+    """A list of `Link`s. After `set_weights`, call `forward` and then `backward`."""
 
     def __init__(self, layers: Sequence[Any]) -> None:
         rows, offset, column = [], 0, 0
@@ -50,17 +48,17 @@ class FixedChain:
         for layer, row in zip(layers, rows, strict=True):
             if layer.mask is not None:
                 self._active[row[_OFFSET] :][: layer.mask.numel()] = layer.mask.numpy().ravel()
+        self._weights, self._transposed = np.empty((2, self.size), f32)
         self.set_weights(joined(self.parameters))
 
     def set_weights(self, flat: np.ndarray) -> None:
-        self._weights, self._transposed = self._packed(flat)
+        """Keep them as they are and transposed, masked in both."""
+        _pack(self._plan, flat, self._active, self._weights, self._transposed)
 
     def forward(self, x: np.ndarray) -> np.ndarray:
-        if x.ndim != 2 or x.shape[1] != self._rows[0][_INPUTS]:
-            raise ValueError(f"a layer of {self._rows[0][_INPUTS]} inputs can't take {x.shape}")
         self._x, self._values = x, np.empty((len(x), self._width), f32)
         _forward(len(x) * self.size, self._plan, self._transposed, x, self._values)
-        return self._last(self._values)
+        return np.ascontiguousarray(self._values[:, self._rows[-1][_COLUMN] :])
 
     def evaluator(self, mean: np.ndarray, gain: np.ndarray, limit: float, tail: np.ndarray) -> Any:
         """A function from raw inputs to outputs with `tail` beside them, which keeps nothing.
@@ -68,8 +66,6 @@ class FixedChain:
         It is one kernel, since acting calls it at every step on a few rows.
         """
         inputs, outputs = self._rows[0][_INPUTS], self._rows[-1][_OUTPUTS] + len(tail)
-        if not len(mean) == len(gain) == inputs:
-            raise ValueError(f"a layer of {inputs} inputs can't take {len(mean)}")
         scratch = np.empty((BLOCK_ROWS, inputs), f32), np.empty((BLOCK_ROWS, self._width), f32)
         fixed = self._plan, self._transposed, mean, gain, limit, tail, *scratch
 
@@ -89,35 +85,6 @@ class FixedChain:
         _vjp(work, self._plan, self._weights, x, self._values, d, scratch, sums, dx)
         _sum_active(sums, self._active, gradient)
         return dx
-
-    def run(self, inputs: Tensor) -> Tensor:
-        return torch.from_numpy(self.forward(np.ascontiguousarray(inputs.numpy())))
-
-    def jvp(self, d_inputs: Tensor | None, tangents: Sequence[Tensor]) -> Tensor:
-        """The tangent of the outputs, given those of `parameters`."""
-        x, moved = self._x, np.empty_like(self._values)
-        dx = x[:0] if d_inputs is None else np.ascontiguousarray(d_inputs.numpy())
-        along = self._packed(joined(tangents))[1]
-        work = 2 * len(x) * self.size
-        _jvp(work, self._plan, self._transposed, along, x, dx, self._values, moved)
-        return torch.from_numpy(self._last(moved))
-
-    def vjp(self, d_outputs: Tensor, to_inputs: bool) -> tuple[Tensor | None, list[Tensor]]:
-        """The gradients of the inputs if asked, and of `parameters`."""
-        gradient = np.empty(self.size, f32)
-        dx = self.backward(np.ascontiguousarray(d_outputs.numpy()), gradient, to_inputs)
-        return torch.from_numpy(dx) if to_inputs else None, parted(gradient, self.parameters)
-
-    def _packed(self, flat: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """With each weight as it is and transposed, masked in both."""
-        if flat.shape != (self.size,):
-            raise ValueError(f"the layers have {self.size} parameters, not {flat.size}")
-        straight, transposed = np.empty(self.size, f32), np.empty(self.size, f32)
-        _pack(self._plan, flat, self._active, straight, transposed)
-        return straight, transposed
-
-    def _last(self, values: np.ndarray) -> np.ndarray:
-        return values[:, self._rows[-1][_COLUMN] :].copy()
 
 
 def joined(tensors: Iterable[Tensor]) -> np.ndarray:
@@ -232,45 +199,10 @@ def _evaluate(
 
 
 @Threaded
-def _jvp(
-    parts: int, plan: Any, transposed: Any, along: Any, x: Any, dx: Any, values: Any, moved: Any
-) -> None:
-    for part in prange(parts):
-        first, stop = share(len(x), TILE_ROWS, np.intp(part), parts)
-        _jvp_rows(plan, transposed, along, x, dx, values, moved, first, stop)
-
-
-@kernel
-def _jvp_rows(
-    plan: Any, transposed: Any, along: Any, x: Any, dx: Any, values: Any, moved: Any,
-    first: int, stop: int,
-) -> None:  # fmt: skip
-    for low in range(first, stop, BLOCK_ROWS):
-        high = min(low + BLOCK_ROWS, stop)
-        for index in range(len(plan)):
-            layer = plan[index]
-            d_weight, d_bias = _parts(along, layer, layer[_INPUTS])
-            inputs = _of(values, plan[index - 1], low, high) if index else x[low:high]
-            out = _of(moved, layer, low, high)
-            multiply(d_bias, inputs, d_weight, out)
-            if index or len(dx):
-                d_inputs = _of(moved, plan[index - 1], low, high) if index else dx[low:high]
-                multiply(out, d_inputs, _parts(transposed, layer, layer[_INPUTS])[0], out)
-            _times_slope(moved[low:high], values[low:high], layer)
-
-
-@Threaded
 def _vjp(
-    parts: int,
-    plan: Any,
-    weights: Any,
-    x: Any,
-    values: Any,
-    d: Any,
-    scratch: Any,
-    sums: Any,
+    parts: int, plan: Any, weights: Any, x: Any, values: Any, d: Any, scratch: Any, sums: Any,
     dx: Any,
-) -> None:
+) -> None:  # fmt: skip
     for part in prange(parts):
         for piece in range(np.intp(part), len(sums), parts):
             first, stop = share(len(x), TILE_ROWS, piece, len(sums))

@@ -11,20 +11,20 @@ _LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
 def clipped_gradient(
-    outputs: np.ndarray, action: np.ndarray, old_log_prob: np.ndarray, weight: np.ndarray,
-    advantage: np.ndarray, clip: float, entropy_weight: float,
-) -> tuple[np.ndarray, np.ndarray]:  # fmt: skip
+    outputs: np.ndarray, samples: list[np.ndarray], clip: float, entropy_weight: float
+) -> tuple[np.ndarray, list[float]]:
     """The gradient of the outputs, and the policy loss, entropy, KL and share of clipped ratios.
 
     Real actions mean a Gaussian, and integer ones a categorical distribution.
     """
+    action, old_log_prob, weight, advantage = samples
     is_real, columns = action.dtype.kind == "f", (old_log_prob, advantage, weight)
     if action.shape[1] != (wanted := outputs.shape[1] / 2 if is_real else 1):  # no bounds checks
         raise ValueError(f"the actor gives {wanted:g} actions, but the batch has {action.shape[1]}")
     gradient, statistics = np.empty_like(outputs), np.zeros(4)
     run = _gaussian if is_real else _categorical
     run(outputs, action, *columns, float(clip), float(entropy_weight), gradient, statistics)
-    return gradient, statistics
+    return gradient, statistics.tolist()
 
 
 @inlined

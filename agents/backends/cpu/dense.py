@@ -6,41 +6,14 @@ them on blocks of rows without returning to Python.
 
 from typing import Any
 
-import numpy as np
-import torch
-from numba import prange
 from numba.extending import intrinsic
 from numpy import float32 as f32
-from torch import Tensor
 
-from .launch import Threaded, compiled_for, inlined, kernel, share
+from .launch import inlined, kernel
 from .simd import LANES, load_first, load_splat, multiply_add, splat, store_first, transpose_8x8
 
 TILE_ROWS = 6  # six vectors of sums and one of weights fill the registers of AVX2
 BLOCK_ROWS = 8 * TILE_ROWS  # rows handled together, so that they stay in the first-level cache
-LARGEST_LAYER = 1 << 17  # weights; above this, packing pays and torch's product takes over
-_NOTHING = np.zeros((0, 0), f32)
-
-
-def affine(inputs: Tensor, matrix: Tensor, start: Tensor | None = None) -> Tensor:
-    """`start + inputs @ matrix`, where `start` is a row or has the result's shape."""
-    if not (compiled_for(inputs) and matrix.numel() <= LARGEST_LAYER):
-        return inputs @ matrix if start is None else torch.addmm(start, inputs, matrix)
-    a, b = inputs.contiguous().numpy(), matrix.contiguous().numpy()
-    first = _NOTHING if start is None else start.contiguous().numpy().reshape(-1, b.shape[1])
-    out = np.empty((a.shape[0], b.shape[1]), f32)
-    _affine(len(a) * b.size, first, a, b, out)
-    return torch.from_numpy(out)
-
-
-def affine_gradients(d_outputs: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor]:
-    """The gradients of a linear layer's weight, `d_outputs.T @ inputs`, and of its bias."""
-    if not (compiled_for(inputs) and d_outputs.shape[1] * inputs.shape[1] <= LARGEST_LAYER):
-        return d_outputs.T @ inputs, d_outputs.sum(0)
-    d, x = d_outputs.contiguous().numpy(), inputs.contiguous().numpy()
-    weight, bias = np.zeros((d.shape[1], x.shape[1]), f32), np.zeros(d.shape[1], f32)
-    _affine_gradients(len(x) * weight.size, d, x, weight, bias)
-    return torch.from_numpy(weight), torch.from_numpy(bias)
 
 
 @inlined
@@ -136,36 +109,6 @@ def transpose(matrix: Any, out: Any) -> None:
     for i in range(rows):
         for j in range(columns & -8 if i < rows & -8 else 0, columns):
             out[j, i] = matrix[i, j]
-
-
-@Threaded
-def _affine(parts: int, start: Any, a: Any, b: Any, out: Any) -> None:
-    for part in prange(parts):
-        first, stop = share(len(a), TILE_ROWS, np.intp(part), parts)
-        for row in range(first, stop, BLOCK_ROWS):
-            end = min(row + BLOCK_ROWS, stop)
-            begin = start[row:end] if len(start) > 1 else start
-            multiply(begin, a[row:end], b, out[row:end])
-
-
-@Threaded
-def _affine_gradients(parts: int, d_outputs: Any, inputs: Any, weight: Any, bias: Any) -> None:
-    for part in prange(parts):
-        first, stop = share(len(weight), TILE_ROWS, np.intp(part), parts)
-        _sum_over_rows(d_outputs, inputs, weight, bias, first, stop)
-
-
-@kernel
-def _sum_over_rows(
-    d_outputs: Any, inputs: Any, weight: Any, bias: Any, first: int, stop: int
-) -> None:
-    for row in range(0, len(inputs), 2 * BLOCK_ROWS):
-        end = min(row + 2 * BLOCK_ROWS, len(inputs))
-        add_column_sums(d_outputs[row:end, first:stop], bias[first:stop])
-        for unit in range(first, stop, 4 * TILE_ROWS):
-            top = min(unit + 4 * TILE_ROWS, stop)
-            block = weight[unit:top]
-            multiply(block, d_outputs[row:end, unit:top].T, inputs[row:end], block)
 
 
 @kernel

@@ -5,8 +5,8 @@ Adam's moments are copied into flat arrays, trained there by the kernels, and co
 """
 
 import copy
-import math
 from collections.abc import Iterator, Mapping
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -16,25 +16,19 @@ from torch import Tensor
 from torch.optim import Adam
 from torchrl.objectives import LossModule
 
+from ...algorithms.agent import Agent
 from ...algorithms.losses import PPOLoss
 from ...algorithms.rollout import policy_weight, shuffled
 from ...networks import adapter
-from ..check import Declined, FastPath, random_steps, shapes, twin
-from ..guards import (
-    alteration,
-    require_built_in,
-    require_plain_adam,
-    require_plain_torch,
-    require_unwatched,
-)
+from .. import guards
+from ..check import Declined, FastPath, random_steps, randomised, shapes
 from ..mirrored import NETWORKS
-from .adam import adam_step, clip_norm
-from .chain import joined, parted
+from .adam import FlatAdam
 from .clipped import clipped_gradient
-from .flat import FlatNetwork, as_array, fits_arrays
+from .flat import FlatNetwork, as_array, layout_of
 from .launch import compiled_for
 
-_MOMENTS = ("exp_avg", "exp_avg_sq")
+_STATISTICS = ("policy_loss", "entropy", "kl", "clip_fraction", "value_loss")
 _NUMBERS = {int, float, np.float32, np.float64}
 _SHARED = (*NETWORKS, "algorithms.descent", "algorithms.losses", "algorithms.rollout")
 _LOSS_HOOKS = len(LossModule()._forward_pre_hooks)  # TorchRL's own
@@ -47,109 +41,81 @@ class _Epochs(FastPath):
 
     def __init__(self, agent: Any, rollout: TensorDictBase) -> None:
         self._agent, self._rollout, self.device = agent, rollout, agent.device
-        models = [getattr(agent, role) for role in self.roles]
         if not compiled_for(rollout["value_target"]):
             raise Declined
+        guards.require_plain_torch(self.device)
+        models, self._networks = [getattr(agent, role) for role in self.roles], []
         for role, model in zip(self.roles, models, strict=True):
-            require_built_in(model, role)
-        if not all(fits_arrays(model.network) for model in models):
-            raise Declined
-        require_plain_torch(self.device)
-        self._networks = list(map(FlatNetwork, models))
-        self._parameters: Any = [p for network in self._networks for p in network.parameters]
-        require_unwatched(self._parameters)
-        require_plain_adam(agent.optimizers[0], self._parameters)
+            guards.require_built_in(model, role)
+            if (layout := layout_of(model.network)) is None:
+                raise Declined  # torch does as well with a large layer
+            self._networks.append(FlatNetwork(model, layout))
+        parameters = [p for network in self._networks for p in network.parameters]
+        guards.require_unwatched(parameters)
+        guards.require_plain_adam(agent.optimizers[0], parameters)
         self._has_memory = any(map(adapter.is_recurrent, models))
         self.key = shapes(*models), Adam.step
 
     def sample(self) -> tuple[Any, ...]:
-        agent = copy.copy(self._agent)
-        names = (*self.roles, "optimizers", *(["loss"] if "actor" in self.roles else []))
-        parts = {name: getattr(agent, name) for name in names} | {
-            "optimizers": agent.optimizers[:1]
-        }
-        vars(agent).update(twin(parts, *(lambda p, role=role: p[role] for role in self.roles)))
+        agent, copies = copy.copy(self._agent), {}
+        models = [randomised(copy.deepcopy(getattr(agent, role), copies)) for role in self.roles]
+        vars(agent).update(zip(self.roles, models, strict=True))
+        agent.optimizers = [adam := copy.deepcopy(agent.optimizers[0], copies)]
+        adam.state.clear()
         # A larger eps keeps rounding out of the step of a weight whose gradient is near zero.
-        agent.optimizers[0].param_groups[0].update(lr=0.01, eps=1e-3, weight_decay=0.1)
-        agent.optimizers[0].param_groups[0].update(decoupled_weight_decay=True)
-        agent.optimizers[0].state.clear()
+        adam.param_groups[0].update(lr=0.1, eps=0.01, weight_decay=0.1, decoupled_weight_decay=True)
         agent.epochs, agent.critic_epochs, agent.minibatch_size = 1, 1, 50
-        rollout = random_steps(10, 10, *(getattr(agent, role) for role in self.roles))
-        return agent, rollout.set("value_target", torch.randn(10, 10, 1))
+        return agent, random_steps(10, 10, *models).set("value_target", torch.randn(10, 10, 1))
 
     def observe(self, result: Any, *args: Any) -> Mapping[str, Any]:
-        optimizer = args[0].optimizers[0]
         found = dict(result) if isinstance(result, dict) else {"value_loss": result}
-        for index, p in enumerate(optimizer.param_groups[0]["params"]):
-            found |= {f"gradient {index}": p.grad, f"weight {index}": p}
-            found |= {f"{key} {index}": optimizer.state[p][key] for key in ("step", *_MOMENTS)}
+        for index, (weight, state) in enumerate(args[0].optimizers[0].state.items()):
+            named = {"gradient": weight.grad, "weight": weight, **state}
+            found |= {f"{name} of parameter {index}": value for name, value in named.items()}
         return found
 
-    def _load(self) -> None:
-        optimizer = self._agent.optimizers[0]
-        group, self._states = (
-            optimizer.param_groups[0],
-            [optimizer.state[p] for p in self._parameters],
-        )
-        for parameter, state in zip(self._parameters, self._states, strict=True):
-            if not state:
-                state["step"] = torch.zeros((), dtype=torch.float32)
-                state.update({key: torch.zeros_like(parameter) for key in _MOMENTS})
-        self._tensors = [self._parameters, *([s[key] for s in self._states] for key in _MOMENTS)]
-        self._arrays = [joined(tensors) for tensors in self._tensors]
-        self._gradient, self._step = np.zeros_like(self._arrays[0]), float(self._states[0]["step"])
-        settings = group["lr"], *group["betas"], group["eps"], group["weight_decay"]
-        self._settings, end = tuple(map(float, settings)), 0
+    def _adam(self) -> FlatAdam:
+        adam, end = FlatAdam(self._agent.optimizers[0]), 0
         for network in self._networks:
             part = slice(end, end := end + sum(p.numel() for p in network.parameters))
-            network.share(self._arrays[0][part], self._gradient[part])
-
-    @torch.no_grad()
-    def _store(self) -> None:
-        for tensors, array in zip(self._tensors, self._arrays, strict=True):
-            torch._foreach_copy_(tensors, parted(array, tensors))
-        gradients = parted(self._gradient.copy(), self._parameters)
-        for parameter, gradient, state in zip(
-            self._parameters, gradients, self._states, strict=True
-        ):
-            parameter.grad = gradient
-            state["step"].fill_(self._step)
-
-    def _take_step(self, max_norm: float | None) -> float:
-        norm = clip_norm(self._gradient, math.inf if max_norm is None else float(max_norm))
-        self._step += 1
-        adam_step(*self._arrays, self._gradient, self._step, *self._settings)
-        return norm
+            network.share(adam.weights[part], adam.gradient[part])
+        return adam
 
     def _minibatches(self, *columns: np.ndarray) -> Iterator[list[Any]]:
         """Each minibatch's frames, by their place in the rollout, and its part of each column."""
         order, ends = shuffled(self._rollout, self._agent.minibatch_size, self._has_memory)
-        parts = np.split(order.numpy(), ends[:-1])
-        if self._has_memory:  # its rows go by time first
+        frames, spans = order.numpy(), list(pairwise([0, *ends]))
+        if self._has_memory:  # the order is of envs, and a minibatch's rows go by time first
             length = self._rollout.shape[1]
-            parts = [(envs * length + np.arange(length)[:, None]).ravel() for envs in parts]
-        frames, end = np.concatenate(parts), 0
+            by_time = frames * length + np.arange(length)[:, None]
+            frames = np.concatenate([by_time[:, start:end] for start, end in spans], axis=None)
+            spans = [(start * length, end * length) for start, end in spans]
         mixed = [frames, *(column.take(frames, 0) for column in columns)]
-        for part in parts:
-            start, end = end, end + len(part)
+        for start, end in spans:
             yield [column[start:end] for column in mixed]
 
     def _column(self, key: str) -> np.ndarray:
-        return as_array(self._rollout[key].float().reshape(self._rollout.numel(), -1))
+        return as_array(self._rollout[key].float().flatten())
+
+
+def _regress(critic: FlatNetwork, values: np.ndarray, target: np.ndarray, weight: float) -> float:
+    """Find the gradient of `weight` × the mean squared error, and return that error."""
+    error = values.reshape(len(target)) - target
+    critic.backward((error * np.float32(2 * weight / len(error)))[:, None])
+    return float(np.square(error).sum()) / len(error)
 
 
 class CriticEpochs(_Epochs):
     mirrors, roles = (*_SHARED, "algorithms.trpo"), ("critic",)
 
     def run(self) -> Tensor:
-        self._load()
-        (critic,), losses = self._networks, []
+        adam, (critic,), losses = self._adam(), self._networks, []
         columns = critic.read(self._rollout), self._column("value_target")
         for _ in range(self._agent.critic_epochs):
             for frames, x, target in self._minibatches(*columns):
-                losses.append(critic.regress(x, frames, target, 1.0))
-                self._take_step(None)
-        self._store()
+                losses.append(_regress(critic, critic.forward(x, frames), target, 1.0))
+                adam.step()
+        adam.store()
         return torch.tensor(losses).mean()
 
 
@@ -159,9 +125,7 @@ class PPOEpochs(_Epochs):
     def __init__(self, agent: Any, rollout: TensorDictBase) -> None:
         super().__init__(agent, rollout)
         loss = agent.loss
-        if not isinstance(loss, torch.nn.Module):
-            raise Declined("agent.loss has been replaced")
-        if change := alteration(loss, (PPOLoss,), _LOSS_HOOKS):
+        if change := guards.alteration(loss, (PPOLoss,), _LOSS_HOOKS):
             raise Declined(f"agent.loss {change}")
         if loss.actor is not agent.actor or loss.critic is not agent.critic:
             raise Declined("agent.loss has networks of its own")
@@ -169,82 +133,60 @@ class PPOEpochs(_Epochs):
             raise Declined("agent.loss has a setting that is not a plain number")
         if agent.penalties:
             raise Declined(f"it has penalties ({', '.join(map(str, agent.penalties))})")
+        if getattr(agent.minibatches, "__func__", None) is not Agent.minibatches:
+            raise Declined("the agent has minibatches of its own")
         if rollout["action"].is_floating_point() != (agent.actor.head.name == "gaussian"):
             raise Declined("the batch's actions are not of the actor's kind")
         self.key = self.key, agent.actor.head.name
 
+    @torch.no_grad()
     def sample(self) -> tuple[Any, ...]:
         agent, rollout = super().sample()
-        agent.max_kl, agent.max_grad_norm, agent.loss.entropy_weight = None, 0.5, 0.1
-        with torch.no_grad():
-            policy = adapter.distribution(agent.actor, rollout)
-            rollout["action"] = action = policy.sample()
-            # Off by enough that ratios are clipped on both sides.
-            rollout["action_log_prob"] = policy.log_prob(action) + 0.3 * torch.randn(10, 10)
-        return agent, rollout.update(
-            {"advantage": torch.randn(10, 10, 1), "forced": torch.rand(10, 10, 1) < 0.2}
+        agent.max_kl, agent.max_grad_norm = None, 0.5
+        weights = {"entropy_weight": 0.1, "value_weight": 0.7}
+        agent.loss = PPOLoss(agent.actor, agent.critic, clip=0.2, **weights)
+        policy = agent.distribution(rollout)
+        rollout["action"] = action = policy.sample()
+        # Off by enough that ratios are clipped on both sides.
+        rollout["action_log_prob"] = policy.log_prob(action) + 0.3 * torch.randn(10, 10)
+        rollout["advantage"], rollout["forced"] = (
+            torch.randn(10, 10, 1),
+            torch.rand(10, 10, 1) < 0.2,
         )
+        return agent, rollout
 
     def run(self) -> dict[str, float]:
-        self._load()
-        records, norms = [], []
-        try:
-            self._descend(records, norms)
-        finally:
-            self._store()
-        loss = self._agent.loss
-        policy_loss, entropy, kl, clip_fraction, value_loss = np.mean(records, 0).tolist()
+        records, norms = self._descend(adam := self._adam())
+        adam.store()
+        means = dict(zip(_STATISTICS, np.mean(records, 0).tolist(), strict=True))
         return {
-            "loss_objective": policy_loss,
-            "loss_entropy": -loss.entropy_weight * entropy,
-            "loss_critic": loss.value_weight * value_loss,
-            "policy_loss": policy_loss,
-            "value_loss": value_loss,
-            "entropy": entropy,
-            "kl": kl,
-            "clip_fraction": clip_fraction,
+            "loss_objective": means["policy_loss"],
+            "loss_entropy": -self._agent.loss.entropy_weight * means["entropy"],
+            "loss_critic": self._agent.loss.value_weight * means["value_loss"],
+            **means,
             "grad_norm": sum(norms) / len(norms),
             "gradient_steps": len(norms),
         }
 
-    def _descend(self, records: list[Any], norms: list[float]) -> None:
-        agent, loss, rollout, (actor, critic) = (
-            self._agent,
-            self._agent.loss,
-            self._rollout,
-            self._networks,
-        )
-        action = rollout["action"].flatten(0, 1)
+    def _descend(self, adam: FlatAdam) -> tuple[list[Any], list[float]]:
+        """Each minibatch's `_STATISTICS`, and the gradient's norm in each step taken."""
+        agent, rollout, (actor, critic) = self._agent, self._rollout, self._networks
+        loss, action, records, norms = agent.loss, rollout["action"], [], []
         action = action.argmax(-1) if agent.actor.head.name == "one_hot" else action
-        fixed = (
-            actor.read(rollout),
-            critic.read(rollout),
-            as_array(action.reshape(len(action), -1)),
-        )
-        fixed += (
-            self._column("action_log_prob")[:, 0],
-            as_array(policy_weight(rollout).float().flatten()),
-        )
+        inputs = actor.read(rollout), critic.read(rollout)
+        action, weight = action.reshape(rollout.numel(), -1), policy_weight(rollout).flatten()
+        taken = as_array(action), self._column("action_log_prob"), as_array(weight)
         for epoch in range(agent.epochs):
             if epoch and agent.recompute_advantages:
-                self._store()
+                adam.store()
                 agent._estimate(rollout)
-            estimated = self._column("advantage")[:, 0], self._column("value_target")
-            for frames, x, critic_x, *samples, target in self._minibatches(*fixed, *estimated):
-                d, statistics = clipped_gradient(
-                    actor.forward(x, frames), *samples, loss.clip, loss.entropy_weight
-                )
-                is_past = agent.max_kl is not None and statistics[2] > agent.max_kl and norms
-                if is_past:  # `.grad` stays that of the last step
-                    records.append(
-                        (*statistics, np.square(critic.forward(critic_x, frames) - target).mean())
-                    )
-                    return
+            columns = *inputs, self._column("value_target"), *taken, self._column("advantage")
+            for frames, x, critic_x, target, *samples in self._minibatches(*columns):
+                outputs, values = actor.forward(x, frames), critic.forward(critic_x, frames)
+                d, statistics = clipped_gradient(outputs, samples, loss.clip, loss.entropy_weight)
+                if agent.max_kl is not None and statistics[2] > agent.max_kl and norms:
+                    return [*records, [*statistics, np.square(values[:, 0] - target).mean()]], norms
                 actor.backward(d)
-                records.append(
-                    (
-                        *statistics.tolist(),
-                        critic.regress(critic_x, frames, target, loss.value_weight),
-                    )
-                )
-                norms.append(self._take_step(agent.max_grad_norm))
+                records.append([*statistics, _regress(critic, values, target, loss.value_weight)])
+                norms.append(adam.step(agent.max_grad_norm))
+        return records, norms

@@ -1,13 +1,14 @@
 """A small network whose weights and gradient are parts of flat NumPy arrays."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from ...checks import check_observations
 from ...masks.layers import mask_of
 from ...networks.network import AppendLogStd, Network
 from ...networks.normalizer import Normalizer
@@ -16,33 +17,40 @@ from ..lstm import FixedLSTM
 from .chain import FixedChain, parted
 from .dense import standardise_rows
 from .launch import compiled_for
-from .links import linked
+from .links import Link, linked
 
 
-def fits_arrays(network: Network) -> bool:
-    """Whether it is perhaps an LSTM, then one chain, and perhaps a log σ, all fitting together."""
-    parts, width = linked(network.layers), network.observation_shape
-    if type(lstm := parts[0]) is ResettableLSTM and compiled_for(network.like):
-        if width != lstm.get_parameter("weight_ih_l0").shape[1:]:
-            return False
-        parts, width = parts[1:], (lstm.hidden_size,)
-    links, *rest = parts or [None]
-    return (
-        isinstance(links, list)
-        and links[0].weight.shape[1:] == width
-        and [type(part) for part in rest] in ([], [AppendLogStd])
-        and all(part.log_std.shape == links[-1].bias.shape for part in rest)  # pyright: ignore[reportAttributeAccessIssue]
+class Layout(NamedTuple):
+    """Perhaps an LSTM, then one chain, and perhaps a log σ."""
+
+    memory: list[tuple[Tensor, Tensor | None]]  # four weights a layer, each with its mask
+    links: list[Link]
+    log_std: list[Tensor]
+
+
+def layout_of(network: Network) -> Layout | None:
+    """None for a network of any other form, or whose parts don't fit together."""
+    parts, width, memory = linked(network.layers), network.observation_shape, []
+    if type(parts[0]) is ResettableLSTM and compiled_for(network.like):
+        lstm = parts.pop(0)
+        names = [name for depth in range(lstm.num_layers) for name in lstm.parameter_names(depth)]
+        memory = [(getattr(lstm, name), mask_of(lstm, name)) for name in names]
+        width = (lstm.hidden_size,) if width == lstm.weight_ih_l0.shape[1:] else None
+    log_std = [parts.pop().log_std] if parts and type(parts[-1]) is AppendLogStd else []
+    fits = (
+        [type(part) for part in parts] == [list]
+        and parts[0][0].weight.shape[1:] == width
+        and all(each.shape == parts[0][-1].bias.shape for each in log_std)
         and type(network.normalizer) in (Normalizer, type(None))
     )
+    return Layout(memory, parts[0], log_std) if fits else None
 
 
 def scaling(network: Network) -> tuple[np.ndarray, np.ndarray, float]:
     """The normaliser's mean, gain and limit."""
     if (normalizer := network.normalizer) is None:
         return unscaled(*network.observation_shape)
-    mean, gain = (
-        t.double().expand(network.observation_shape) for t in (normalizer.mean, normalizer.gain())
-    )
+    mean, gain = normalizer.mean.double(), normalizer.gain().double()
     return as_array(mean), as_array(gain), float(normalizer.LIMIT)
 
 
@@ -55,20 +63,13 @@ def as_array(tensor: Tensor) -> np.ndarray:
 
 
 class FlatNetwork:
-    """For a network that `fits_arrays`. The flat arrays follow the order of `parameters`."""
+    """The flat arrays follow the order of `parameters`."""
 
-    def __init__(self, model: Any) -> None:
-        parts: list[Any] = linked(model.network.layers)
-        self._model, self._memory, self._masks = model, [], []
-        if type(lstm := parts[0]) is ResettableLSTM:
-            names = [
-                n for depth in range(parts.pop(0).num_layers) for n in lstm.parameter_names(depth)
-            ]
-            self._memory = [getattr(lstm, name) for name in names]
-            masks = (mask_of(lstm, name) for name in names)
-            self._masks = [None if mask is None or mask.all() else mask for mask in masks]
-        self._chain = FixedChain(parts[0])
-        self.parameters = [*self._memory, *self._chain.parameters, *(p.log_std for p in parts[1:])]
+    def __init__(self, model: Any, layout: Layout) -> None:
+        self._model, self._chain = model, FixedChain(layout.links)
+        self._memory = [weight for weight, _ in layout.memory]
+        self._masks = [None if mask is None or mask.all() else mask for _, mask in layout.memory]
+        self.parameters = [*self._memory, *self._chain.parameters, *layout.log_std]
 
     def share(self, weights: np.ndarray, gradient: np.ndarray) -> None:
         start = sum(p.numel() for p in self._memory)
@@ -80,6 +81,7 @@ class FlatNetwork:
     def read(self, rollout: TensorDictBase) -> np.ndarray:
         """The normalised observations, one row a frame. It also notes the recurrent state."""
         x = as_array(rollout["observation"].flatten(0, 1).float())
+        check_observations(x.shape[1:], self._model.network.observation_shape)
         standardise_rows(x, *scaling(self._model.network), scaled := np.empty_like(x))
         self._keep, self._length = (~rollout["is_init"]).float().flatten(), rollout.shape[1]
         self._first = [rollout[key][:, 0].float() for key in self._model.initial_state(0)]
@@ -102,20 +104,11 @@ class FlatNetwork:
         dx = self._chain.backward(d_outputs, self._gradient, to_inputs=bool(self._memory))
         if self._memory:
             d: Any = torch.from_numpy(dx).unflatten(0, (self._length, -1))
-            found: list[Tensor] = []
+            gradients, zero = [], torch.zeros_like(d[0])
             for layer in reversed(self._layers):
-                d, _, _, found[:0] = layer.vjp(
-                    d, torch.zeros_like(d[0]), layer is not self._layers[0]
-                )
-            torch._foreach_copy_(self._d_memory, self._masked(found))
-
-    def regress(
-        self, x: np.ndarray, frames: np.ndarray, target: np.ndarray, weight: float
-    ) -> float:
-        """Find the gradient of `weight` × the mean squared error, and return that error."""
-        error = (self.forward(x, frames) - target).reshape(len(x), 1)
-        self.backward(error * np.float32(2 * weight / len(x)))
-        return float(np.square(error).sum()) / len(x)
+                d, _, _, found = layer.vjp(d, zero, to_inputs=layer is not self._layers[0])
+                gradients = found + gradients
+            torch._foreach_copy_(self._d_memory, self._masked(gradients))
 
     def _remember(self, inputs: np.ndarray, frames: np.ndarray) -> np.ndarray:
         x, rows = (torch.from_numpy(a).unflatten(0, (self._length, -1)) for a in (inputs, frames))

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from ...masks.layers import MaskedLinear, mask_of
 from ..guards import alteration
@@ -23,20 +22,20 @@ class Link(NamedTuple):
     mask: Tensor | None
     bias: Tensor
     activation: int
-    modules: tuple[nn.Module, ...]
 
 
-def linked(layers: Iterable[nn.Module]) -> list[list[Link] | nn.Module]:
+def linked(layers: Iterable[nn.Module]) -> list[Any]:
     """The layers in order, with each such run as a list."""
     parts: list[Any] = []
     for layer in layers:
         run = parts[-1] if parts and isinstance(parts[-1], list) else None
         if link := _link(layer):
-            fits = run and len(run[-1].weight) == link.weight.shape[1]
-            (run if run and fits else parts).append(link if fits else [link])
+            if run and len(run[-1].weight) == link.weight.shape[1]:
+                run.append(link)
+            else:
+                parts.append([link])
         elif run and run[-1].activation == LINEAR and not alteration(layer, _ACTIVATIONS):
-            modules = (*run[-1].modules, layer)
-            run[-1] = run[-1]._replace(activation=_ACTIVATIONS[type(layer)], modules=modules)
+            run[-1] = run[-1]._replace(activation=_ACTIVATIONS[type(layer)])
         else:
             parts.append(layer)
     return parts
@@ -56,12 +55,4 @@ def _link(layer: Any) -> Link | None:
         and (mask is None or (mask.shape, mask.dtype) == (weight.shape, torch.bool))
         and not (is_masked and (mask_of(layer, "bias") is not None or layer.execution == "sparse"))
     )
-    return Link(weight, mask, bias, LINEAR, (layer,)) if fits else None
-
-
-def run_plainly(links: list[Link], x: Tensor, *weights: Tensor) -> tuple[Tensor]:
-    """The run in torch, at the given weights and biases."""
-    for link, weight, bias in zip(links, weights[::2], weights[1::2], strict=True):
-        x = F.linear(x, weight if link.mask is None else torch.where(link.mask, weight, 0.0), bias)
-        x = link.modules[-1](x) if link.activation != LINEAR else x
-    return (x,)
+    return Link(weight, mask, layer.bias, LINEAR) if fits else None

@@ -48,20 +48,7 @@ def correlate(runs: Runs, grad: Tensor, x: Tensor) -> Tensor:
     sums = x.new_zeros(runs.edges)
     operands = *_strided(grad), *_strided(x), len(x), runs.height
     _correlate(_work(runs, x), *runs.indices, *operands, sums.numpy(), _scratch(x, _WAITING))
-    return sums if runs.order is None else put(sums, runs.order, torch.empty_like(sums))
-
-
-def take(source: Tensor, places: Any) -> Tensor:
-    """`source.take(places)`, several times as fast. `places` is an unsigned array."""
-    out = source.new_empty(len(places))
-    _take(_array(source).reshape(-1), places, out.numpy())
-    return out
-
-
-def put(values: Tensor, places: Any, out: Tensor) -> Tensor:
-    """`out.put_(places, values)`, for a contiguous `out`."""
-    _put(_array(values), places, out.numpy().reshape(-1))
-    return out
+    return sums if runs.order is None else torch.empty_like(sums).scatter_(0, runs.order, sums)
 
 
 def _array(tensor: Tensor) -> Any:
@@ -75,7 +62,7 @@ def _strided(matrix: Tensor) -> tuple[Any, bool]:
 
 
 def _in_order(values: Tensor, runs: Runs) -> Tensor:
-    return values if runs.order is None else take(values, runs.order)
+    return values if runs.order is None else values.detach().index_select(0, runs.order)
 
 
 def _work(runs: Runs, x: Tensor) -> int:
@@ -86,18 +73,6 @@ def _scratch(x: Tensor, spare: int = 0) -> Any:
     """For each thread, a tile of the input, a block of rows and spare ones. Torch aligns it."""
     rows = x.shape[1] + BLOCK + spare
     return x.new_empty(torch.get_num_threads(), rows, tile_width(len(x))).numpy()
-
-
-@kernel
-def _take(source: Any, places: Any, out: Any) -> None:
-    for i in range(len(places)):
-        out[i] = source[places[i]]
-
-
-@kernel
-def _put(values: Any, places: Any, out: Any) -> None:
-    for i in range(len(places)):
-        out[places[i]] = values[i]
 
 
 @kernel

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from .launch import kernel
@@ -58,7 +59,7 @@ def cut_into_runs(rows: Tensor, columns: Tensor, shape: tuple[int, int], width: 
     parts = blocks, row[firsts] % BLOCK, np.append(firsts, edges), column
     # Unsigned, or Numba tests every index for being negative.
     indices: Any = tuple(part.astype(np.uint32) for part in parts)
-    return Runs(indices, None if order is None else order.astype(np.uint32), shape[0], edges)
+    return Runs(indices, None if order is None else torch.from_numpy(order), shape[0], edges)
 
 
 @kernel

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,14 +26,6 @@ class CompiledMatrix(Matrix):
     def correlate(self, grad: Tensor, x: Tensor) -> Tensor:
         return sparse.correlate(self._runs(len(x)), grad, x)
 
-    @staticmethod
-    def take(source: Tensor, places: Tensor) -> Tensor:
-        return sparse.take(source, places.numpy().view(np.uint64))
-
-    @staticmethod
-    def put(values: Tensor, places: Tensor, shape: tuple[int, ...]) -> Tensor:
-        return sparse.put(values, places.numpy().view(np.uint64), values.new_zeros(shape))
-
     def _runs(self, samples: int) -> Runs:
         width = tile_width(samples)
         if width not in self._layouts:
@@ -57,12 +48,8 @@ class CompiledProducts(FastPath):
 
     def observe(self, result: Any, *args: Any) -> Mapping[str, Any]:
         (dense,) = args
-        places = (torch.rand_like(dense) < 0.2).flatten().nonzero()[:, 0]
-        matrix, values = (
-            result(places // 140, places % 140, dense.shape),
-            result.take(dense, places),
-        )
-        found = {"matrix": result.put(values, places, dense.shape)}
+        mask, found = torch.rand_like(dense) < 0.2, {}
+        matrix, values = result(*mask.nonzero().T, dense.shape), dense[mask]
         for rows in (1, 9, 70):  # each has a kernel or a tile width of its own
             x, grad = (dense.new_empty(rows, size).normal_() for size in (140, 150))
             found[f"product of {rows}"] = matrix.multiply(values, x, grad[0])

@@ -9,33 +9,27 @@ import torch
 from numpy import float32 as f32
 
 from ...checks import check_observations
-from ...masks.layers import masked_weight
 from ...networks.modules import Actor
-from ...networks.recurrent import CELL_KEY, HIDDEN_KEY, ResettableLSTM
+from ...networks.recurrent import CELL_KEY, HIDDEN_KEY
+from ..lstm import FixedLSTM
 from . import lstm_loops
 from .chain import FixedChain, joined
 from .dense import standardise_rows
-from .flat import scaling, unscaled
+from .flat import Layout, scaling, unscaled
 from .launch import kernel
-from .links import linked
 
 Arrays = dict[str, np.ndarray]
 
 
 class ArrayStepper:
     @torch.no_grad()
-    def __init__(self, actor: Actor) -> None:
-        network = actor.network
-        parts: list[Any] = linked(network.layers)
-        self._shape, self._scaling, self._lstms = network.observation_shape, scaling(network), []
-        if type(lstm := parts[0]) is ResettableLSTM:
-            for names in map(lstm.parameter_names, range(parts.pop(0).num_layers)):
-                w_ih, w_hh, b_ih, b_hh = (masked_weight(lstm, name) for name in names)
-                matrix = torch.cat([w_ih.T, w_hh.T]).contiguous()
-                self._lstms.append((matrix.numpy(), (b_ih + b_hh)[None].numpy()))
-        tail = joined([parts[1].log_std]) if parts[1:] else np.empty(0, f32)
-        first = unscaled(lstm.hidden_size) if self._lstms else self._scaling
-        self._evaluate = FixedChain(parts[0]).evaluator(*first, tail)
+    def __init__(self, actor: Actor, layout: Layout) -> None:
+        self._shape, self._scaling = actor.network.observation_shape, scaling(actor.network)
+        weights = [w if mask is None else torch.where(mask, w, 0.0) for w, mask in layout.memory]
+        self._lstms = [FixedLSTM(*weights[n : n + 4]) for n in range(0, len(weights), 4)]
+        tail = joined(layout.log_std) if layout.log_std else np.empty(0, f32)
+        first = unscaled(layout.links[0].weight.shape[1]) if weights else self._scaling
+        self._evaluate = FixedChain(layout.links).evaluator(*first, tail)
         self._head, self._noise, self._scratch = actor.head.name, cache(_noise), cache(_scratch)
 
     def __call__(self, observation: np.ndarray, state: Arrays) -> tuple[Any, Any, Arrays]:
@@ -57,7 +51,8 @@ class ArrayStepper:
     def _remember(self, observation: np.ndarray, state: Arrays) -> tuple[np.ndarray, Arrays]:
         standardise_rows(observation, *self._scaling, x := np.empty_like(observation))
         following = {key: np.empty_like(value) for key, value in state.items()}
-        for depth, (matrix, bias) in enumerate(self._lstms):
+        for depth, layer in enumerate(self._lstms):
+            matrix, bias = layer.matrix.numpy(), layer.bias.numpy()[None]
             trace = self._scratch(len(x), *matrix.shape, depth)
             cell, hidden = trace[3], trace[5]
             hidden[0], cell[0] = state[HIDDEN_KEY][:, depth], state[CELL_KEY][:, depth]

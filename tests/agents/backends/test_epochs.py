@@ -17,9 +17,9 @@ BACKENDS = {True: Backend(), False: Backend(is_eager=True)}
 
 @pytest.fixture
 def stored(monkeypatch):
-    """The agents whose weights the compiled epochs have written."""
-    agents, store = [], epochs._Epochs._store
-    monkeypatch.setattr(epochs._Epochs, "_store", lambda e: (agents.append(e._agent), store(e)))
+    """The agents that the compiled epochs have served."""
+    agents, start = [], epochs._Epochs._adam
+    monkeypatch.setattr(epochs._Epochs, "_adam", lambda e: agents.append(e._agent) or start(e))
     return agents
 
 

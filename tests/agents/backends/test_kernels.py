@@ -28,10 +28,9 @@ NETWORKS = [
 def test_compiled_products_equal_float64(rows, inputs, outputs):
     x, w, b, d = map(torch.randn, [(rows, inputs), (inputs, outputs), (outputs,), (rows, outputs)])
     exact = x.double() @ w.double()
-    found = dense.affine(x, w), dense.affine(x, w, b), dense.affine(x, w, d)
-    wanted = exact, exact + b, exact + d, d.double().T @ x.double(), d.double().sum(0)
-    for got, want in zip((*found, *dense.affine_gradients(d, x)), wanted, strict=True):
-        torch.testing.assert_close(got.double(), want, atol=1e-4, rtol=1e-5)
+    for start, wanted in ((d[:0], exact), (b[None], exact + b), (d, exact + d)):
+        dense.multiply(start.numpy(), x.numpy(), w.numpy(), (found := torch.empty_like(d)).numpy())
+        torch.testing.assert_close(found.double(), wanted, atol=1e-4, rtol=1e-5)
 
 
 def test_compiled_tanh_is_accurate_and_passes_nan():
@@ -62,8 +61,8 @@ def derivatives(actor, steps):
     return [outputs, *last.values(), *first, *second]
 
 
-@pytest.mark.parametrize("options", NETWORKS, ids=str)
-def test_nodes_give_first_and_second_derivatives(options):
+@pytest.mark.parametrize("options", NETWORKS[1:], ids=str)
+def test_the_lstm_node_gives_first_and_second_derivatives(options):
     actor, steps, twin, exact = problem(options)
     with using(backend := Backend()):
         found = derivatives(actor, steps)
