@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
-from contenders import Workload, trainer_for
+from contenders import Clock, Workload, trainer_for
 from training_speed import WORKLOADS
 
 from sparsefly.agents.backends import acting, choice
@@ -41,6 +41,7 @@ CASES = [
     Case("ppo", "C", "update"),
     Case("ppo", "E", "update"),
     Case("critic", "D", "update"),
+    Case("outputs", "C", "values"),
     Case("lstm", "E", "update", ("ppo",)),
     Case("fisher", "D", "update"),
     Case("fisher", "memory", "update"),
@@ -60,12 +61,18 @@ def without(paths: Collection[str]) -> ExitStack:
 
 
 def race(case: Case, laps: int) -> None:
-    iterations, seconds = trainer_for(WORKLOADS[case.workload]).iterate(1e12), []
+    trainer, clock, seconds = trainer_for(WORKLOADS[case.workload]), Clock(), []
+    clock.watch("collect", trainer, "_collect")
+    clock.watch("update", trainer.agent, "update")
+    clock.watch("values", trainer.agent, "estimate_advantages")
+    iterations = trainer.iterate(1e12)
     for _ in range(1 + laps):  # the first warms up
         seconds.append([])
         for off in (case.off, (*case.off, case.path)):
+            clock.clear()
             with without(off):
-                seconds[-1].append(next(iterations).metrics[f"time/{case.phase}"])
+                next(iterations)
+            seconds[-1].append(clock[case.phase])
     fast, plain = map(statistics.median, zip(*seconds[1:], strict=True))
     gain = statistics.median(b / a for a, b in seconds[1:])
     name = f"{case.path:8}{case.workload:10}{case.phase:9}"

@@ -100,7 +100,7 @@ class TRPO(Agent):
 
         step = region.step(
             self.actor,
-            lambda: self.distribution(steps),
+            torch.no_grad()(lambda: self.distribution(steps)),  # only the KL reads it
             objective,
             weight=policy_weight(steps),
             fisher=policy_fisher(self.actor, sample, policy_weight(sample), region.damping),

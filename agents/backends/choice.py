@@ -17,6 +17,7 @@ _STAGES = {
     "acting": ("Acting", "acting", "Acting"),
     "ppo": ("PPO's update", "cpu.epochs", "PPOEpochs"),
     "critic": ("Fitting the critic", "cpu.epochs", "CriticEpochs"),
+    "outputs": ("A network", "cpu.outputs", "ChainOutputs"),
     "lstm": ("The LSTM", "lstm_node", "WrittenOutLSTM"),
     "fisher": ("The Fisher product", "linearization", "WrittenOutFisher"),
     "sparse": ("The sparse product", "cpu.sparse_products", "CompiledProducts"),

@@ -21,7 +21,7 @@ CHECKSUMS = {
     "algorithms.losses": 0xFD5A4513,
     "algorithms.ppo": 0xC800A7FF,
     "algorithms.rollout": 0xD4BBA0AB,
-    "algorithms.trpo": 0x1A37EEB5,
+    "algorithms.trpo": 0x934BF350,
     "masks.layers": 0xF61218F6,
     "masks.sparse_products": 0x5C8D16A0,
     "natural.divergence": 0x7FFB39CF,
@@ -29,7 +29,7 @@ CHECKSUMS = {
     "networks.adapter": 0x892276F8,
     "networks.heads": 0x45B3E330,
     "networks.modules": 0x6025FF45,
-    "networks.network": 0x0EE799DE,
+    "networks.network": 0x63E86F74,
     "networks.normalizer": 0xE1BC5BA5,
     "networks.recurrent": 0xDCA46870,
 }

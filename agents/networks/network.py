@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..checks import check_observations
+from ..seam import stage
 from .normalizer import Normalizer
 from .recurrent import Recurrent, State
 
@@ -57,24 +58,26 @@ class Network(nn.Module):
         `options` go to the recurrent layer.
         """
         check_observations(observation.shape[2:], self.observation_shape)
-        steps, envs = observation.shape[:2]
-        x = observation.flatten(0, 1).to(self.like.dtype)
+        rows, axes = observation.flatten(0, 1).to(self.like.dtype), observation.shape[:2]
+        outputs, following = self._through_layers(rows, axes, state, keep, options)
+        return outputs.unflatten(0, axes), following
+
+    @stage("outputs", always=False)
+    def _through_layers(
+        self, x: Tensor, axes: torch.Size, state: State | None, keep: Tensor | None, options: Any
+    ) -> tuple[Tensor, State]:
         if self.normalizer is not None:
             x = self.normalizer(x)
         following: State = {}
         for layer in self.layers:
             if isinstance(layer, Recurrent):
-                keep = x.new_ones(steps, envs) if keep is None else keep.to(x.dtype)
-                x, following = layer(
-                    x.unflatten(0, (steps, envs)),
-                    state or self.initial_state(envs),
-                    keep,
-                    **options,
-                )
+                keep = x.new_ones(axes) if keep is None else keep.to(x.dtype)
+                state = state or self.initial_state(axes[1])
+                x, following = layer(x.unflatten(0, axes), state, keep, **options)
                 x = x.flatten(0, 1)
             else:
                 x = layer(x)
-        return x.unflatten(0, (steps, envs)), following
+        return x, following
 
 
 class AppendLogStd(nn.Module):

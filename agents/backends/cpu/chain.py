@@ -1,4 +1,4 @@
-"""A chain of small linear layers and activations, as one kernel for each of its outputs and its gradients.
+"""A chain of small linear layers and activations, as one kernel forwards and one backwards.
 
 A block of rows goes through every layer while it is in the cache, and threads meet only once.
 

@@ -1,6 +1,7 @@
 """A small network whose weights and gradient are parts of flat NumPy arrays."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from ...networks.network import AppendLogStd, Network
 from ...networks.normalizer import Normalizer
 from ...networks.recurrent import ResettableLSTM
 from ..lstm import FixedLSTM
-from .chain import FixedChain, parted
+from .chain import FixedChain, joined, parted
 from .dense import standardise_rows
 from .launch import compiled_for
 from .links import Link, linked
@@ -49,12 +50,19 @@ def layout_of(network: Network) -> Layout | None:
 def scaling(network: Network) -> tuple[np.ndarray, np.ndarray, float]:
     """The normaliser's mean, gain and limit."""
     if (normalizer := network.normalizer) is None:
-        return unscaled(*network.observation_shape)
+        return _unscaled(*network.observation_shape)
     mean, gain = normalizer.mean.double(), normalizer.gain().double()
     return as_array(mean), as_array(gain), float(normalizer.LIMIT)
 
 
-def unscaled(size: int) -> tuple[np.ndarray, np.ndarray, float]:
+def evaluator(network: Network, layout: Layout) -> Callable[[np.ndarray], np.ndarray]:
+    """From observations, or from the LSTM's outputs if there is one, to the network's outputs."""
+    tail = joined(layout.log_std) if layout.log_std else np.empty(0, np.float32)
+    first = _unscaled(layout.links[0].weight.shape[1]) if layout.memory else scaling(network)
+    return FixedChain(layout.links).evaluator(*first, tail)
+
+
+def _unscaled(size: int) -> tuple[np.ndarray, np.ndarray, float]:
     return np.zeros(size), np.ones(size), math.inf
 
 

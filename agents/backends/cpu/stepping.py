@@ -13,9 +13,8 @@ from ...networks.modules import Actor
 from ...networks.recurrent import CELL_KEY, HIDDEN_KEY
 from ..lstm import FixedLSTM
 from . import lstm_loops
-from .chain import FixedChain, joined
 from .dense import standardise_rows
-from .flat import Layout, scaling, unscaled
+from .flat import Layout, evaluator, scaling
 from .launch import kernel
 
 Arrays = dict[str, np.ndarray]
@@ -27,9 +26,7 @@ class ArrayStepper:
         self._shape, self._scaling = actor.network.observation_shape, scaling(actor.network)
         weights = [w if mask is None else torch.where(mask, w, 0.0) for w, mask in layout.memory]
         self._lstms = [FixedLSTM(*weights[n : n + 4]) for n in range(0, len(weights), 4)]
-        tail = joined(layout.log_std) if layout.log_std else np.empty(0, f32)
-        first = unscaled(layout.links[0].weight.shape[1]) if weights else self._scaling
-        self._evaluate = FixedChain(layout.links).evaluator(*first, tail)
+        self._evaluate = evaluator(actor.network, layout)
         self._head, self._noise, self._scratch = actor.head.name, cache(_noise), cache(_scratch)
 
     def __call__(self, observation: np.ndarray, state: Arrays) -> tuple[Any, Any, Arrays]:
