@@ -8,6 +8,7 @@ a shape: `flat.layout_of` does.
 """
 
 from collections.abc import Iterable, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ from .dense import (
     transpose,
 )
 from .launch import Threaded, inlined, kernel, pasted, share
+from .simd import LANES
 
 LINEAR, TANH, RELU = range(3)
 _INPUTS, _OUTPUTS, _ACTIVATION, _OFFSET, _COLUMN = range(5)
@@ -41,14 +43,15 @@ class FixedChain:
         for layer in layers:
             outputs, inputs = layer.weight.shape
             rows.append((inputs, outputs, layer.activation, offset, column))
-            offset, column = offset + outputs * (inputs + 1), column + outputs
+            offset, column = offset + outputs * (inputs + 1), column + outputs + -outputs % LANES
         self._rows, self._plan, self.size, self._width = rows, np.array(rows), offset, column
         self.parameters = [tensor for layer in layers for tensor in (layer.weight, layer.bias)]
         self._active = np.ones(self.size, np.bool_)
         for layer, row in zip(layers, rows, strict=True):
             if layer.mask is not None:
                 self._active[row[_OFFSET] :][: layer.mask.numel()] = layer.mask.numpy().ravel()
-        self._weights, self._transposed = np.empty((2, self.size), f32)
+        self._weights, self._transposed = _aligned(self.size), _aligned(self.size)
+        self._buffer = cache(_aligned)
         self.set_weights(joined(self.parameters))
 
     def set_weights(self, flat: np.ndarray) -> None:
@@ -56,9 +59,10 @@ class FixedChain:
         _pack(self._plan, flat, self._active, self._weights, self._transposed)
 
     def forward(self, x: np.ndarray) -> np.ndarray:
-        self._x, self._values = x, np.empty((len(x), self._width), f32)
+        self._x, self._values = x, self._buffer(len(x), self._width)
         _forward(len(x) * self.size, self._plan, self._transposed, x, self._values)
-        return np.ascontiguousarray(self._values[:, self._rows[-1][_COLUMN] :])
+        _, size, _, _, column = self._rows[-1]
+        return self._values[:, column : column + size].copy()
 
     def evaluator(self, mean: np.ndarray, gain: np.ndarray, limit: float, tail: np.ndarray) -> Any:
         """A function from raw inputs to outputs with `tail` beside them, which keeps nothing.
@@ -66,7 +70,7 @@ class FixedChain:
         It is one kernel, since acting calls it at every step on a few rows.
         """
         inputs, outputs = self._rows[0][_INPUTS], self._rows[-1][_OUTPUTS] + len(tail)
-        scratch = np.empty((BLOCK_ROWS, inputs), f32), np.empty((BLOCK_ROWS, self._width), f32)
+        scratch = _aligned(BLOCK_ROWS, inputs), _aligned(BLOCK_ROWS, self._width)
         fixed = self._plan, self._transposed, mean, gain, limit, tail, *scratch
 
         def evaluate(x: np.ndarray) -> np.ndarray:
@@ -79,12 +83,19 @@ class FixedChain:
         """Write the parameters' packed `gradient`, and return that of the inputs if asked."""
         x = self._x
         pieces = min(max(-(-len(x) // _ROWS_PER_PIECE), 1), _MOST_PIECES)
-        sums, dx = np.zeros((pieces, self.size), f32), np.empty_like(x if to_inputs else x[:0])
-        scratch = np.empty((pieces, 2 * BLOCK_ROWS, self._width), f32)
+        sums = self._buffer(pieces, self.size + -self.size % LANES)
+        sums.fill(0)
+        dx = np.empty_like(x if to_inputs else x[:0])
+        scratch = self._buffer(pieces, 2 * BLOCK_ROWS, self._width)
         work = 2 * len(x) * self.size
         _vjp(work, self._plan, self._weights, x, self._values, d, scratch, sums, dx)
         _sum_active(sums, self._active, gradient)
         return dx
+
+
+def _aligned(*shape: int) -> np.ndarray:
+    """Torch's memory starts at a cache line, so no vector of a padded row straddles two."""
+    return torch.empty(shape, dtype=torch.float32, device="cpu").numpy()
 
 
 def joined(tensors: Iterable[Tensor]) -> np.ndarray:
@@ -120,7 +131,7 @@ def _sum_active(sums: Any, active: Any, total: Any) -> None:
         other = sums[piece]
         for i in range(len(first)):
             first[i] += other[i]
-    for i in range(len(first)):
+    for i in range(len(total)):
         value = first[i]
         total[i] = value if active[i] else f32(0)
 
@@ -206,7 +217,7 @@ def _vjp(
     for part in prange(parts):
         for piece in range(np.intp(part), len(sums), parts):
             first, stop = share(len(x), TILE_ROWS, piece, len(sums))
-            _vjp_rows(plan, weights, x, values, d, scratch[piece], sums[piece], dx, first, stop)
+            _vjp_rows(plan, weights, x, values, d, scratch[part], sums[piece], dx, first, stop)
 
 
 @kernel

@@ -182,11 +182,13 @@ class PPOEpochs(_Epochs):
                 agent._estimate(rollout)
             columns = *inputs, self._column("value_target"), *taken, self._column("advantage")
             for frames, x, critic_x, target, *samples in self._minibatches(*columns):
-                outputs, values = actor.forward(x, frames), critic.forward(critic_x, frames)
+                outputs = actor.forward(x, frames)
                 d, statistics = clipped_gradient(outputs, samples, loss.clip, loss.entropy_weight)
                 if agent.max_kl is not None and statistics[2] > agent.max_kl and norms:
-                    return [*records, [*statistics, np.square(values[:, 0] - target).mean()]], norms
-                actor.backward(d)
+                    error = np.square(critic.forward(critic_x, frames)[:, 0] - target).mean()
+                    return [*records, [*statistics, error]], norms
+                actor.backward(d)  # while its activations are in the cache
+                values = critic.forward(critic_x, frames)
                 records.append([*statistics, _regress(critic, values, target, loss.value_weight)])
                 norms.append(adam.step(agent.max_grad_norm))
         return records, norms
