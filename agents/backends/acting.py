@@ -36,7 +36,7 @@ class Acting(FastPath):
         self._actor, self.device = actor, actor.network.like.device
         require_plain_torch(self.device)
         self._layout = layout_of(actor.network)
-        self.key = shapes(actor), actor.head.name, self._layout is None
+        self.key = actor.head.name, self._layout.key if self._layout else shapes(actor)
 
     def run(self) -> Shortcut:
         if self._layout is None:

@@ -102,10 +102,9 @@ def random_steps(envs: int, length: int, *models: Any) -> TensorDictBase:
     return steps
 
 
-def shapes(*modules: nn.Module) -> Hashable:
+def shapes(module: nn.Module) -> Hashable:
     """A key that changes with the kinds of layer, and with their shapes, types and devices."""
     return tuple(
         (type(m), *((p.shape, p.dtype, p.device) for p in m._parameters.values() if p is not None))
-        for module in modules
         for m in module.modules()
     )

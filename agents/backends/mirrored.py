@@ -60,6 +60,7 @@ class _Module:
                 for name in {*now, *saved}:
                     if now.get(name) is not saved.get(name) and _matters(name, now):
                         return f"{owner.__name__}.{name}"
+                saved.update(now)  # so that the next look is quick again
         return None
 
 

@@ -21,7 +21,7 @@ from ...algorithms.losses import PPOLoss
 from ...algorithms.rollout import policy_weight, shuffled
 from ...networks import adapter
 from .. import guards
-from ..check import Declined, FastPath, random_steps, randomised, shapes
+from ..check import Declined, FastPath, random_steps, randomised
 from ..mirrored import NETWORKS
 from .adam import FlatAdam
 from .clipped import clipped_gradient
@@ -45,16 +45,17 @@ class _Epochs(FastPath):
             raise Declined
         guards.require_plain_torch(self.device)
         models, self._networks = [getattr(agent, role) for role in self.roles], []
+        self.key = Adam.step  # so that a patch of it calls for a new proof
         for role, model in zip(self.roles, models, strict=True):
             guards.require_built_in(model, role)
             if (layout := layout_of(model.network)) is None:
                 raise Declined  # torch does as well with a large layer
             self._networks.append(FlatNetwork(model, layout))
+            self.key = self.key, layout.key
         parameters = [p for network in self._networks for p in network.parameters]
         guards.require_unwatched(parameters)
         guards.require_plain_adam(agent.optimizers[0], parameters)
         self._has_memory = any(map(adapter.is_recurrent, models))
-        self.key = shapes(*models), Adam.step
 
     def sample(self) -> tuple[Any, ...]:
         agent, copies = copy.copy(self._agent), {}

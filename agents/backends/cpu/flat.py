@@ -1,7 +1,7 @@
 """A small network whose weights and gradient are parts of flat NumPy arrays."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +27,11 @@ class Layout(NamedTuple):
     memory: list[tuple[Tensor, Tensor | None]]  # four weights a layer, each with its mask
     links: list[Link]
     log_std: list[Tensor]
+
+    @property
+    def key(self) -> Hashable:
+        chain = [(link.weight.shape, link.activation) for link in self.links]
+        return *(weight.shape for weight, _ in self.memory), *chain, len(self.log_std)
 
 
 def layout_of(network: Network) -> Layout | None:

@@ -28,7 +28,7 @@ class ChainOutputs(FastPath):
         if layout is None or layout.memory or any(alteration(m, KNOWN) for m in network.modules()):
             raise Declined
         self._network, self._layout, self._x, self.device = network, layout, x, x.device
-        self.key = tuple((link.weight.shape, link.activation) for link in layout.links)
+        self.key = layout.key
 
     def run(self) -> tuple[Tensor, dict[str, Tensor]]:
         return torch.from_numpy(evaluator(self._network, self._layout)(as_array(self._x))), {}
