@@ -32,3 +32,16 @@ def test_training_joins_them_by_relative_imports():
     names = {name for _, name in imports("training")}
     assert {".agents", ".collectors", ".envs"} <= names
     assert "sparsefly" not in names
+
+
+def test_only_the_backends_know_of_backends_or_of_numba():
+    sources = [p for p in (ROOT / "agents").rglob("*.py") if "backends" not in p.parts]
+    modules = {
+        (path.relative_to(ROOT).as_posix(), word)
+        for path in sources
+        for node in ast.walk(ast.parse(path.read_text("utf-8")))
+        if isinstance(node, ast.Import | ast.ImportFrom)
+        for word in ("backends", "numba")
+        if word in ast.unparse(node)
+    }
+    assert modules == {("agents/__init__.py", "backends")}

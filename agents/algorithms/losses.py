@@ -22,6 +22,9 @@ from .rollout import policy_weight, weighted_mean
 Terms = dict[str, Tensor]
 Penalties = Mapping[str, Callable[[Any, TensorDictBase], Tensor]]
 
+# Beside the loss's own entries, by PPO or TRPO.
+_LOGGED = {"kl", "value_loss", "learning_rate", "grad_norm", "gradient_steps", "accepted"}
+
 
 class Samples(NamedTuple):
     """What a policy objective needs of each step, with the batch shape of the distribution."""
@@ -133,8 +136,8 @@ def total_loss(agent: Any, minibatch: TensorDictBase) -> tuple[Tensor, Terms]:
         if not (isinstance(term, Tensor) and term.numel() == 1):
             found = f"shape {tuple(term.shape)}" if isinstance(term, Tensor) else repr(term)
             raise ValueError(f"the penalty {name!r} must give a scalar tensor, not {found}")
-        if name in terms:
-            raise ValueError(f"the loss already logs {name!r}: give the penalty another name")
+        if name in terms or name in _LOGGED:
+            raise ValueError(f"the agent already logs {name!r}: give the penalty another name")
         terms[name] = term.reshape(())
         parts.append(terms[name])
     return reduce(torch.add, parts), {name: term.detach() for name, term in terms.items()}

@@ -18,7 +18,7 @@ from .check import Declined
 
 CHECKSUMS = {
     "algorithms.descent": 0x9CECFB01,
-    "algorithms.losses": 0xFD5A4513,
+    "algorithms.losses": 0x6C626223,
     "algorithms.ppo": 0xC800A7FF,
     "algorithms.rollout": 0xD4BBA0AB,
     "algorithms.trpo": 0x934BF350,

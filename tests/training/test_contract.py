@@ -1,4 +1,4 @@
-"""One suite over every supported combination of algorithm, network and schedule."""
+"""One suite over every supported combination of algorithm, network, schedule and backend."""
 
 import itertools
 from functools import partial
@@ -46,7 +46,7 @@ CASES = [
 ]
 
 
-def build(algorithm, memory, schedule, discrete):
+def build(algorithm, memory, schedule, discrete, backend="auto"):
     torch.manual_seed(0)
     sparsity, changes, _ = SCHEDULES[schedule]
     env = Toy(96, discrete, recall=memory is not None)
@@ -54,12 +54,16 @@ def build(algorithm, memory, schedule, discrete):
     agent = ALGORITHMS[algorithm](
         make_actor(env, **options), make_critic(env, **options), gamma=0.3
     )
-    return Trainer(agent, env, frames_per_batch=96 * 5, schedules=[changes] if changes else [])
+    schedules = [changes] if changes else []
+    return Trainer(agent, env, frames_per_batch=96 * 5, schedules=schedules, backend=backend)
 
 
+@pytest.mark.parametrize("backend", ["auto", pytest.param("eager", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("algorithm", "memory", "schedule", "discrete"), CASES)
-def test_it_learns_with_ratios_of_one_and_exact_counts(algorithm, memory, schedule, discrete):
-    trainer = build(algorithm, memory, schedule, discrete)
+def test_it_learns_with_ratios_of_one_and_exact_counts(
+    algorithm, memory, schedule, discrete, backend
+):
+    trainer = build(algorithm, memory, schedule, discrete, backend)
     agent, update, errors = trainer.agent, trainer.agent.update, []
 
     def checked_update(batch, progress):
@@ -72,6 +76,7 @@ def test_it_learns_with_ratios_of_one_and_exact_counts(algorithm, memory, schedu
     for _ in trainer.iterate(96 * 5 * (8 if algorithm == "online" else 24)):
         pass
     assert max(errors) < 1e-4
+    assert not [note for note in trainer.backend_notes if "self-check" in note]
     count = count_weights(agent.actor)
     assert count.active == round((1 - SCHEDULES[schedule][2]) * count.total)
     trained = snapshot(agent.actor)

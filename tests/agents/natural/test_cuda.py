@@ -76,6 +76,7 @@ def test_trpo_waits_only_for_its_trials_and_agrees_with_the_cpu():
     pair = make_actor(env, memory="lstm", sparsity=0.5), make_critic(env, memory="lstm")
     agent, twin = TRPO(*pair), TRPO(*(copy.deepcopy(module).cpu() for module in pair))
     collector = make_collector(env, agent.actor, frames_per_batch=64 * 32)
+    TRPO(*copy.deepcopy(pair)).update(collector.collect())  # the self-checks read the device
     with syncs() as caught:
         batch = collector.collect()
         assert not [(warning.filename, warning.lineno) for warning in caught]
@@ -92,5 +93,6 @@ def test_a_sparse_actor_learns_to_hover_on_the_gpu(algorithm):
     trainer = Trainer(agent, env, schedules=[GradualPruning(0.5)])
     untrained = trainer.evaluate().mean_return
     *_, last = trainer.iterate(500_000)
+    assert (trainer.backend, trainer.backend_notes) == ("cuda", [])
     assert last.actor_sparsity == pytest.approx(0.5, abs=1e-3)
     assert trainer.evaluate().mean_return > 1.5 * abs(untrained)

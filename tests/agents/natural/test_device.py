@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from sparsefly.agents import PPO, TRPO, Fisher, TrustRegion, make_actor, make_critic
+from sparsefly.agents.backends import acting, guards, linearization, lstm_node
 from sparsefly.collectors import make_collector
 from sparsefly.envs import make_env
 
@@ -47,6 +48,14 @@ class Reads(TorchFunctionMode):
         return self.answers.pop(0) if self.answers else [0.0] * len(args[0])
 
 
+@pytest.fixture(params=["plain code", "fast paths"])
+def either_form(request, monkeypatch):
+    """The fast paths would step aside for the modes that watch them here."""
+    if request.param == "fast paths":
+        for module in (acting, guards, linearization, lstm_node):
+            monkeypatch.setattr(module, "require_plain_torch", lambda device: None)
+
+
 def on_meta(task, algorithm, memory, **settings):
     env = make_env(task, num_envs=3, seed=0, device="meta")
     options = {"hidden": (4,), "memory": memory, "sparsity": 0.5}
@@ -56,6 +65,7 @@ def on_meta(task, algorithm, memory, **settings):
     return agent, make_collector(env, agent.actor, frames_per_batch=6)
 
 
+@pytest.mark.usefixtures("either_form")
 @pytest.mark.parametrize(
     ("task", "memory"), [("plume", None), ("plume_memory", "lstm"), ("homing", "lstm")]
 )
@@ -70,6 +80,7 @@ def test_trpo_reads_the_device_once_a_trial_and_never_before(task, memory):
     assert reads.count == 3 + 1  # the last one fetches the critic's loss for the log
 
 
+@pytest.mark.usefixtures("either_form")
 def test_ppo_reads_the_device_only_for_its_log():
     agent, collector = on_meta("plume_memory", PPO, "lstm", epochs=1)
     with Operators(), Reads() as reads:
@@ -81,6 +92,7 @@ def fused(names):
     return {name for name in names if any(part in name for part in ("rnn", "lstm", "gru"))}
 
 
+@pytest.mark.usefixtures("either_form")
 @pytest.mark.parametrize("device", ["cpu", "meta"])
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
 def test_no_fused_rnn_operator_is_differentiated_at_all(kind, device):

@@ -1,0 +1,155 @@
+"""A fast path that is wrong is caught, and the check leaves no trace."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from toys import Toy, networks, snapshot
+
+from sparsefly.agents import PPO, TRPO, make_actor, make_critic, set_execution
+from sparsefly.agents.backends import choice, linearization
+from sparsefly.agents.backends.cpu import adam, chain, clipped, lstm_loops, sparse, stepping
+from sparsefly.training import Trainer
+
+
+def train(algorithm, backend="auto", execution="auto", **options):
+    torch.manual_seed(0)
+    env = Toy(64, discrete=options.pop("discrete", False))
+    # With little damping, conjugate gradient would magnify rounding.
+    settings = {"damping": 1.0} if algorithm is TRPO else {}
+    agent = algorithm(*networks(env, sparsity=0.3, **options), **settings)
+    set_execution(agent.actor, execution)
+    trainer = Trainer(agent, env, frames_per_batch=512, backend=backend)
+    next(trainer.iterate(512))
+    return trainer
+
+
+def scaled(function, place, factor=1.01):
+    """The kernel, with the array that it writes at that place among its arguments a little off."""
+
+    def wrong(*args, **kwargs):
+        result = function(*args, **kwargs)
+        array = result if place is None else args[place]
+        array *= factor
+        return result
+
+    return wrong
+
+
+FAULTS = {
+    "adam": (adam, "adam_step", 1, PPO, {}, "PPO's update"),
+    "clipping": (adam, "clip_norm", 0, TRPO, {}, "Fitting the critic"),
+    "gaussian loss": (clipped, "_gaussian", -2, PPO, {}, "PPO's update"),
+    "categorical loss": (clipped, "_categorical", -1, PPO, {"discrete": True}, "PPO's update"),
+    "forward": (chain, "_forward", -1, PPO, {}, "PPO's update"),
+    "backward": (chain, "_sum_active", -1, PPO, {}, "PPO's update"),
+    "outputs": (chain, "_evaluate", 1, PPO, {}, "A network"),
+    "sampling": (stepping, "_gaussian_actions", -1, PPO, {}, "Acting"),
+    "lstm": (lstm_loops, "forward", -1, PPO, {"memory": "lstm"}, "The LSTM"),
+    "lstm gradients": (lstm_loops, "gradients", -1, PPO, {"memory": "lstm"}, "PPO's update"),
+    "lstm tangents": (lstm_loops, "tangents", -1, TRPO, {"memory": "lstm"}, "The Fisher"),
+    "fisher": (linearization._Activation, "vjp", None, TRPO, {}, "The Fisher"),
+    "sparse": (sparse, "correlate", None, PPO, {"execution": "sparse"}, "The sparse"),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_kernel_that_is_off_by_a_hundredth_steps_aside(fault, monkeypatch, caplog):
+    owner, name, place, algorithm, options, stage = FAULTS[fault]
+    eager = train(algorithm, "eager", **options)
+    monkeypatch.setattr(owner, name, scaled(getattr(owner, name), place))
+    trainer = train(algorithm, **options)
+    (note,) = [note for note in trainer.backend_notes if note.startswith(stage)]
+    assert "failed its self-check" in note
+    assert caplog.messages.count(note) == 1
+    for role in ("actor", "critic"):
+        ours, theirs = (snapshot(getattr(each.agent, role)) for each in (trainer, eager))
+        torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
+
+
+def test_a_kernel_that_raises_steps_aside(monkeypatch):
+    monkeypatch.setattr(adam, "adam_step", lambda *_: 1 / 0)
+    assert "self-check raised ZeroDivisionError" in train(PPO).backend_notes[0]
+
+
+@pytest.mark.parametrize("algorithm", [PPO, TRPO])
+def test_the_check_leaves_no_trace(algorithm, monkeypatch):
+    def state():
+        saved = train(algorithm, memory="lstm").state_dict()
+        agent = saved["agent"]
+        return saved["random"], agent["actor"], agent["critic"], agent["optimizers"][0]["state"]
+
+    checked = state()
+    monkeypatch.setattr(choice, "difference", lambda *_: None)
+    torch.testing.assert_close(checked, state(), atol=0, rtol=0)
+
+
+def test_it_checks_again_after_a_change_of_shape_and_not_otherwise(monkeypatch):
+    checks, difference = [], choice.difference
+    monkeypatch.setattr(choice, "difference", lambda *a: checks.append(a) or difference(*a))
+    trainer = train(PPO)
+    first, iterations = len(checks), trainer.iterate(1e6)
+    next(iterations)
+    assert len(checks) == first > 0
+    trainer.remove_units((4, 3), critic=True)
+    next(iterations)
+    assert {type(path) for path, _ in checks[first:]} == {type(path) for path, _ in checks[:first]}
+
+
+@settings(max_examples=12)
+@given(
+    hidden=st.lists(st.integers(1, 128), max_size=3),
+    activation=st.sampled_from(["tanh", "relu"]),
+    algorithm=st.sampled_from([PPO, TRPO]),
+    memory=st.booleans(),
+    discrete=st.booleans(),
+)
+def test_sound_kernels_raise_no_alarm(hidden, activation, algorithm, memory, discrete):
+    env = Toy(64, discrete)
+    options = {"hidden": hidden, "activation": activation}
+    options["memory"] = "lstm" if memory and hidden else None
+    agent = algorithm(make_actor(env, **options), make_critic(env, **options))
+    trainer = Trainer(agent, env, frames_per_batch=512)
+    next(trainer.iterate(512))
+    assert (trainer.backend, trainer.backend_notes) == ("numba", [])
+
+
+WITHOUT_NUMBA = """
+import sys
+from sparsefly.training import main
+
+open("numba.py", "w").write("open('imported', 'w'); raise ImportError('not here')")
+sys.path.insert(0, ".")  # for workers too
+short = "env.num_envs=8 frames_per_batch=512 total_frames=1024 eval_episodes=2 device=cpu"
+for line in sys.argv[1:]:
+    assert main(["train", "tracking.enabled=false", *short.split(), *line.split()]) == 0
+"""
+
+
+def run_without_numba(folder, *lines):
+    command = [sys.executable, "-c", WITHOUT_NUMBA, *lines]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stderr
+
+
+@pytest.mark.slow
+def test_eager_never_imports_numba(tmp_path):
+    lines = [
+        "agent=sparse_ppo actor.execution=sparse",
+        "agent=sparse_lstm_trpo env=homing collector=multi_sync",
+        "agent=connectome_ppo",
+        "agent=online_ac env=gym env.id=CartPole-v1",
+    ]
+    output = run_without_numba(tmp_path, *(f"backend=eager {line}" for line in lines))
+    assert output.count("Backend: eager on cpu") == len(lines)
+    assert not (tmp_path / "imported").exists()
+
+
+@pytest.mark.slow
+def test_a_default_run_goes_on_where_numba_cannot_be_loaded(tmp_path):
+    assert "its kernels can't be loaded (not here)" in run_without_numba(tmp_path, "agent=ppo")
+    assert (tmp_path / "imported").exists()
