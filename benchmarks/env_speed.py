@@ -80,7 +80,7 @@ def compare_paths(seconds: float) -> None:
         race(f"{name}: kernel", make_env(name, num_envs=count, seed=0), chosen=EAGER)
     envs = (FlyEnv(task, num_envs=256, seed=0) for task in (Plume(), PlainStarts()))
     race("plume: the kernel's sense in starts", *envs)
-    in_torch = patch.object(episodes, "_take_starts_on_cpu", episodes._take_starts)
+    in_torch = patch.object(episodes, "_take_in_numpy", episodes._take_starts)
     for name, count in PRESETS:
         race(f"{name}: restarts in NumPy", make_env(name, num_envs=count, seed=0), change=in_torch)
 

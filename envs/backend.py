@@ -6,11 +6,12 @@ import logging
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import cache, cached_property, update_wrapper
-from operator import attrgetter
 from pathlib import Path
 from typing import Any, Protocol
 
-from .proof import source_crc, uses, watcher
+import numpy as np
+
+from .original import checksum
 
 
 class Backend(Protocol):
@@ -27,73 +28,67 @@ active: ContextVar[Backend | None] = ContextVar("backend", default=None)
 # Sums may be reordered, so that loops vectorise, but NaN and infinity keep their meaning.
 _OPTIONS: Any = {"error_model": "numpy", "fastmath": {"contract", "reassoc", "nsz", "arcp"}}
 _new_parts: list[Callable[..., Any]] = []
-_trials: dict[Any, tuple[str | None, Any]] = {}
 _warn_once = cache(logging.getLogger("sparsefly").warning)
 
 
 class FastPath:
-    """Runs `_kernel` in place of `_plain`, which calls `_subject.step`, while it is proved."""
+    """A kernel serves while the plain step is unchanged, if a trial has shown them to agree."""
 
-    _subject: Any
-    _settings: Any  # subjects of one class with equal settings share a trial
-    _plain: Any
-    _kernel: Any
-    _trial: Callable[..., str | None]  # how the two differ on scratch copies
-    _reason: str | None = "it has not been tried"
-    _unchanged: Callable[[], bool] | None = None
+    _original: Any  # the `Original` of the plain step, as a cached property
+    _trial: Callable[..., str | None]  # how the two differ, on scratch copies
 
-    def _objection(self) -> str | None:
-        """Why the kernel may not serve, whatever a trial shows."""
-
-    def _serve(self, *args: Any) -> Any:
-        backend, result = active.get(), None
+    def _kernel_serves(self, subject: Any) -> bool:
+        """Whether it may stand in for the next `step` of `subject`. The backend hears why not."""
+        backend = active.get()
         if backend is not None and backend.is_eager:
-            self._reason, self._unchanged = "the backend is eager", None
-        elif not (self._unchanged and self._unchanged()):
-            self._prove()
-        if self._reason is None:
-            try:
-                result = self._kernel(*args)
-            except Exception as error:
-                result = self._plain(*args)  # if this raises too, the kernel was not at fault
-                self._conclude(f"its kernel raised {type(error).__name__}")
+            reason = "the backend is eager"
+        else:
+            reason = self._original.change(subject) or self._fault
         if backend is not None:
-            backend.report("task", self._reason)
-        return self._plain(*args) if result is None else result
+            backend.report("task", reason)
+        elif reason and reason == vars(self).get("_fault"):  # a change is meant, but a fault is not
+            _warn_once("%s takes plain steps, because %s", type(subject).__name__, reason)
+        return reason is None
 
-    def _prove(self) -> None:
-        kind = type(self._subject)
-        used = uses(kind, "step") + [use for use in uses(kind, "step_compiled") if callable(use[2])]
-        self._reason = self._objection()
-        if self._reason is None:
-            try:
-                key = kind, self._settings, *(id(value) for *_, value in used)
-                if key not in _trials:  # holding `used` keeps its ids from being given out again
-                    _trials[key] = self._trial(), used
-                self._conclude(_trials[key][0])
-            except Exception as error:
-                self._conclude(f"the trial of its kernel raised {type(error).__name__}")
-        self._unchanged = watcher(self._subject, used)
-
-    def _conclude(self, reason: str | None) -> None:
-        self._reason = reason
-        if reason and active.get() is None:
-            _warn_once("%s takes plain steps, because %s", type(self._subject).__name__, reason)
+    @cached_property
+    def _fault(self) -> str | None:
+        try:
+            return self._trial()
+        except Exception as error:
+            return f"the trial of its kernel raised {type(error).__name__}"
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_unchanged": None}  # a copy proves itself anew
+        """Without the cached properties, so that a copy proves itself anew."""
+        cached = dict(inspect.getmembers(type(self), lambda v: isinstance(v, cached_property)))
+        return {name: value for name, value in vars(self).items() if name not in cached}
+
+
+def difference(names: Any, plain: Any, fast: Any, groups: Any = ()) -> str | None:
+    """The first of the named results that differs. In each of `groups` of rows, 1% and one more
+    may differ, as rounding puts the odd row across a threshold, such as a puff's edge."""
+    for name, a, b in zip(names, map(np.asarray, plain), map(np.asarray, fast), strict=True):
+        if (a.shape, a.dtype) != (b.shape, b.dtype):
+            return f"its kernel differs from step in the shape or type of {name}"
+        a, b = (each.reshape(len(a), -1).astype(float) for each in (a, b))
+        wrong = ~np.isclose(b, a, rtol=1e-4, atol=1e-4, equal_nan=True)
+        counts = [wrong[rows].any(1).sum() - 1 - len(a[rows]) // 100 for rows in groups]
+        if max(counts, default=wrong.sum()) > 0:
+            return f"its kernel differs from step in {name}, by {abs(a - b)[wrong].max():.2g}"
+    return None
 
 
 class compiled:
     """A kernel, which Numba compiles on its first call and caches on disk."""
-
-    _numba_type_ = property(attrgetter("_dispatcher._numba_type_"))  # lets other kernels call it
 
     def __init__(self, function: Any) -> None:
         self.py_func = update_wrapper(self, function).__wrapped__
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._dispatcher(*args, **kwargs)
+
+    @property
+    def _numba_type_(self) -> Any:  # lets other kernels call it
+        return self._dispatcher._numba_type_
 
     @cached_property
     def _dispatcher(self) -> Any:
@@ -105,7 +100,7 @@ class compiled:
         # constants. So the cached name covers kernel.py's folder, or a*.py for a_kernel.py.
         path = Path(inspect.getfile(function := self.py_func))
         family = glob.escape(path.stem.removesuffix("kernel").split("_")[0]) + "*.py"
-        function.__qualname__ += f"_{source_crc(*sorted(path.parent.glob(family))):x}"
+        function.__qualname__ += f"_{checksum(*sorted(path.parent.glob(family))):x}"
         return njit(cache=True, nogil=True, **_OPTIONS)(function)
 
 

@@ -32,24 +32,22 @@ class BatchedEnv(EnvBase):
             raise ValueError(f"num_envs must be a whole number of at least 1, not {num_envs!r}")
         device = torch.device(device)
         super().__init__(device=device, batch_size=torch.Size([num_envs]))
-        self.num_envs = num_envs
+        self.num_envs, column = num_envs, torch.Size([num_envs, 1])
 
-        def flag() -> Categorical:
-            return Categorical(2, torch.Size([num_envs, 1]), device, torch.bool)
+        def booleans(*names: str) -> dict[str, Any]:
+            return {name: Categorical(2, column, device, torch.bool) for name in names}
 
-        shape = torch.Size([num_envs, *observation_shape])
-        entries: dict[str, TensorSpec] = {"observation": Unbounded(shape, device, torch.float32)}
-        entries |= {name: flag() for name in ("is_init", *flags)}
+        observation = Unbounded(self.batch_size + observation_shape, device, torch.float32)
+        entries = {"observation": observation, **booleans("is_init", *flags)}
         self.observation_spec = Composite(entries, shape=self.batch_size, device=device)
         actions = action_spec.expand(self.batch_size + action_spec.shape)
         placed = actions.to(device)
         if device.type == "meta":  # TorchRL reads the bounds, so they need values
             placed.space = actions.space
         self.action_spec = placed
-        self.reward_spec = Unbounded(torch.Size([num_envs, 1]), device, torch.float32)
-        self.full_done_spec = Composite(
-            done=flag(), terminated=flag(), truncated=flag(), shape=self.batch_size, device=device
-        )
+        self.reward_spec = Unbounded(column, device, torch.float32)
+        endings = booleans("done", "terminated", "truncated")
+        self.full_done_spec = Composite(endings, shape=self.batch_size, device=device)
 
     @abstractmethod
     def raw_reset(self, which: Tensor | None = None) -> Tensors:

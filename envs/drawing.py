@@ -39,25 +39,20 @@ def draw_paths(
     axes: Axes, flights: list[Flight], points: Callable[..., np.ndarray], success: str, failure: str
 ) -> None:
     """One line a flight, through `points(states)`. The last two arguments label the outcomes."""
-    from matplotlib.collections import LineCollection
-
     opacity = float(np.clip(3.0 / np.sqrt(len(flights)), 0.25, 0.9))
-    for outcome, colour, label, end in (
-        (True, _SUCCESS, success, "."),
-        (False, _FAILURE, failure, "x"),
-    ):
+    outcomes = (True, _SUCCESS, success, "."), (False, _FAILURE, failure, "x")
+    for outcome, colour, label, end in outcomes:
         paths = [points(flight.states) for flight in flights if flight.success == outcome]
         if not paths:
             continue
         if len(flights) == 1 and not outcome:  # it may be unfinished
             colour, label, end = _INK, "flight", "."
-        label = f"{label} ({len(paths)})"
-        axes.add_collection(LineCollection(paths, colors=colour, linewidths=1.0, alpha=opacity))
+        for path in paths:
+            axes.plot(*path.T, color=colour, linewidth=1.0, alpha=opacity)
         starts, ends = (np.array([path[i] for path in paths]).T for i in (0, -1))
         axes.plot(*starts, "o", markersize=4, color=colour, markerfacecolor="white")
         axes.plot(*ends, end, markersize=6, color=colour)
-        axes.plot([], [], color=colour, label=label)
-    axes.autoscale_view()
+        axes.plot([], [], color=colour, label=f"{label} ({len(paths)})")
 
 
 def mark_goal(axes: Axes, radius: float, label: str) -> None:

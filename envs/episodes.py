@@ -5,19 +5,17 @@ This is a plain object because setting an attribute on a TorchRL env costs as mu
 
 import zlib
 from collections.abc import Mapping
-from contextvars import ContextVar
-from functools import partial
-from operator import attrgetter
+from contextvars import ContextVar, copy_context
+from functools import cached_property, partial
 from typing import Any
 
-import cloudpickle
 import numpy as np
 import torch
 from torch import Tensor
 
-from .backend import FastPath
-from .proof import difference
-from .task import Start, Step, Task, objection
+from .backend import FastPath, difference
+from .original import Original, original_of
+from .task import Start, Step, Task
 
 # Episode starts are drawn ahead, into a pool that is renewed at fixed intervals. A reset is then a
 # copy, and the host never needs to know how many envs finished.
@@ -25,7 +23,8 @@ _STEPS_PER_POOL = 64
 _STARTS_PER_ENV = 4
 _SMALLEST_POOL = 64
 _STATE_FORMAT = 1
-_TRIAL_ENVS, _TRIAL_STEPS, _TRIAL_ROWS = 32, 304, 512  # long enough to reach the time limits
+_TRIAL_STEPS, _TRIAL_ENVS = 304, 32  # long enough to reach the time limits
+_trials: dict[tuple[type, str], str | None] = {}
 
 # The task whose `starts` may use parts of its kernel. It is set only as a step renews the pool, so
 # that making an env compiles nothing, and a reseeded env has the very starts of a new one.
@@ -34,11 +33,6 @@ proved_task: ContextVar[Task | None] = ContextVar("proved_task", default=None)
 
 class Episodes(FastPath):
     """`now` holds each env's state and observation. Its tensors are replaced, never changed."""
-
-    _subject = property(attrgetter("_task"))
-    _settings = property(lambda self: cloudpickle.dumps(self._task.__getstate__()))
-    _plain = property(attrgetter("_task.step"))
-    _kernel = property(attrgetter("_task.step_compiled"))
 
     def __init__(self, task: Task, count: int, device: torch.device) -> None:
         self._task, self._count, self._device = task, count, device
@@ -58,7 +52,7 @@ class Episodes(FastPath):
 
     def restart(self, which: Tensor) -> None:
         """Give each env where `which` (`[envs, 1]`) is true the next unused start."""
-        take = _take_starts_on_cpu if which.is_cpu else _take_starts
+        take = _take_in_numpy if which.is_cpu else _take_starts
         self.now, self._taken = take(self.now, self._pool, self._taken, which)
 
     def advance(self, action: Tensor) -> Step:
@@ -66,15 +60,14 @@ class Episodes(FastPath):
         if size := task.noise_size:
             noise = torch.randn(self._count, size, generator=self._generator, device=self._device)
         has_kernel = state.is_cpu and type(task).step_compiled is not Task.step_compiled
-        step = (self._serve if has_kernel else task.step)(state, action, noise)
+        is_fast = has_kernel and self._kernel_serves(task)
+        step = (task.step_compiled if is_fast else task.step)(state, action, noise)
         self.now = Start(step.state, step.observation)
         self._pool_age += 1
         if self._pool_age == _STEPS_PER_POOL:
-            token = proved_task.set(task if has_kernel and self._reason is None else None)
-            try:
-                self._renew_pool()
-            finally:
-                proved_task.reset(token)
+            context = copy_context()
+            context.run(proved_task.set, task if is_fast else None)
+            context.run(self._renew_pool)
         return step
 
     def state_dict(self) -> dict[str, Any]:
@@ -95,47 +88,23 @@ class Episodes(FastPath):
         ours = type(self._task).__name__, tuple(self.now.state.shape)
         if theirs != ours:
             raise ValueError(f"the saved env has task and state shape {theirs}, not {ours}")
-        now, pool = (
-            Start(*(tensor.to(self._device, copy=True) for tensor in saved[name]))
-            for name in ("now", "pool")
-        )
+        now, pool = ([x.to(self._device, copy=True) for x in saved[key]] for key in ("now", "pool"))
         taken, age = saved["taken"].to(self._device, copy=True), saved["pool_age"]
         generator = saved["generator"].cpu()
         if generator.shape == self._generator.get_state().shape:
             self._generator.set_state(generator)
         else:  # saved on another kind of device, whose stream this one cannot continue
             self.seed(zlib.crc32(generator.numpy().tobytes()))
-        self.now, self._pool, self._taken, self._pool_age = now, pool, taken, age
+        self.now, self._pool, self._taken, self._pool_age = Start(*now), Start(*pool), taken, age
 
-    def _objection(self) -> str | None:
-        return objection(self._task)
+    @cached_property
+    def _original(self) -> Original:
+        return original_of(type(self._task))
 
-    @torch.no_grad()
     def _trial(self) -> str | None:
-        """The kernel flies at random, and `step` repeats a sample of its steps, all at once."""
-        task, random = self._task, torch.Generator().manual_seed(0)
-        uniform, shape = partial(torch.rand, generator=random), (_TRIAL_STEPS, _TRIAL_ENVS)
-        actions = (2.4 * uniform(*shape, task.action_size) - 1.2).clamp(-1.0, 1.0)
-        noises = torch.randn(*shape, task.noise_size, generator=random)
-        with torch.random.fork_rng([]):
-            first = state = task.starts(lambda *size: uniform(size), _TRIAL_ENVS).state
-            states, weights = [], []
-            for action, noise in zip(actions, noises, strict=True):
-                step = task.step_compiled(state.clone(), action, noise)
-                ended = step.terminated | step.truncated
-                states.append(state)
-                weights.append(ended.numpy() + 10 * step.success.numpy())
-                state = torch.where(ended.unsqueeze(1), first, step.state)
-            # Endings are rare, so they weigh more, as do the steps before them.
-            weights = torch.from_numpy(np.stack(weights))
-            weights = 0.03 + weights + weights.roll(-1, 0)
-            rows = weights.flatten().multinomial(_TRIAL_ROWS, generator=random)
-            inputs = [each.flatten(0, 1)[rows] for each in (torch.stack(states), actions, noises)]
-            plain, fast = task.step(*inputs), task.step_compiled(*inputs)
-        # Where the model itself has blown up, there is nothing to agree on.
-        sane = (plain.state.abs() < 1e9).flatten(1).all(1)
-        groups = [(sane & rows).numpy() for rows in (sane, *plain[3:], *fast[3:])]
-        return difference(Step._fields, plain, fast, groups)
+        if (key := (type(self._task), repr(self._task))) not in _trials:
+            _trials[key] = _try_kernel(self._task)
+        return _trials[key]
 
     def _uniform(self, *shape: int) -> Tensor:
         return torch.rand(shape, generator=self._generator, device=self._device)
@@ -145,6 +114,30 @@ class Episodes(FastPath):
         self._pool = self._task.starts(self._uniform, size)
         self._taken = torch.zeros((), dtype=torch.int64, device=self._device)
         self._pool_age = 0
+
+
+@torch.no_grad()
+@torch.random.fork_rng([])
+def _try_kernel(task: Task) -> str | None:
+    """The kernel flies at random, and `step` repeats a sample of its steps, all at once."""
+    random, shape = torch.Generator().manual_seed(0), (_TRIAL_STEPS, _TRIAL_ENVS)
+    uniform = partial(torch.rand, generator=random)
+    actions = (2.4 * uniform(*shape, task.action_size) - 1.2).clamp(-1.0, 1.0)
+    noises = torch.randn(*shape, task.noise_size, generator=random)
+    states, ended = [task.starts(lambda *size: uniform(size), _TRIAL_ENVS).state], []
+    for action, noise in zip(actions, noises, strict=True):
+        step = task.step_compiled(states[-1].clone(), action, noise)
+        ended.append(step.terminated | step.truncated)
+        states.append(torch.where(ended[-1].unsqueeze(1), states[0], step.state))
+    # Endings are rare, so the sample has them all, and the steps before them.
+    ends = torch.stack(ended)
+    sample = ends | ends.roll(-1, 0) | (uniform(shape) < 0.04)
+    inputs = [each[sample] for each in (torch.stack(states[:-1]), actions, noises)]
+    plain, fast = task.step(*inputs), task.step_compiled(*inputs)
+    # Where the model itself has blown up, there is nothing to agree on.
+    sane = (plain.state.abs() < 1e9).flatten(1).all(1)
+    groups = [(sane & rows).numpy() for rows in (sane, *plain[3:], *fast[3:])]
+    return difference(Step._fields, plain, fast, groups)
 
 
 def _take_starts(now: Start, pool: Start, taken: Tensor, which: Tensor) -> tuple[Start, Tensor]:
@@ -158,9 +151,7 @@ def _take_starts(now: Start, pool: Start, taken: Tensor, which: Tensor) -> tuple
     return Start(*fields), counts[-1]
 
 
-def _take_starts_on_cpu(
-    now: Start, pool: Start, taken: Tensor, which: Tensor
-) -> tuple[Start, Tensor]:
+def _take_in_numpy(now: Start, pool: Start, taken: Tensor, which: Tensor) -> tuple[Start, Tensor]:
     """The same in NumPy, whose calls cost less."""
     if not len(chosen := which.numpy().nonzero()[0]):
         return now, taken

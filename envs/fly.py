@@ -70,17 +70,17 @@ class FlyEnv(BatchedEnv):
             self._episodes.restart(which)
         if self.render_mode:
             self._start_trails(which)
-        return self._entries(which, self._never.clone())
+        return self._entries(which.clone(), self._never.clone())
 
     def raw_step(self, action: Tensor) -> Tensors:
         if action.shape != (wanted := (self.num_envs, self.task.action_size)):
             raise ValueError(f"actions must have shape {wanted}, not {tuple(action.shape)}")
-        if action.requires_grad:
-            action = action.detach()
-        step = self._episodes.advance(action.float().clamp(-1.0, 1.0).contiguous())
+        if action.requires_grad or action.dtype != torch.float32:
+            action = action.detach().float()
+        step = self._episodes.advance(action.clamp(-1.0, 1.0).contiguous())
         if self.render_mode:
             self._extend_trails(step.success)
-        entries = self._entries(self._never, step.success.unsqueeze(1))
+        entries = self._entries(self._never.clone(), step.success.unsqueeze(1))
         entries["reward"] = step.reward.unsqueeze(1)
         entries["terminated"] = step.terminated.unsqueeze(1)
         entries["truncated"] = step.truncated.unsqueeze(1)
@@ -119,11 +119,7 @@ class FlyEnv(BatchedEnv):
     def _entries(self, is_init: Tensor, success: Tensor) -> Tensors:
         # TorchRL writes into what an env returns, so nothing kept here may be handed out.
         state, observation = self._episodes.now
-        entries = {
-            "observation": observation.clone(),
-            "is_init": is_init.clone(),
-            "success": success,
-        }
+        entries = {"observation": observation.clone(), "is_init": is_init, "success": success}
         if self.task.has_forced_steps:
             entries["forced"] = self.task.forced(state).unsqueeze(1)
         return entries

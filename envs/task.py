@@ -6,8 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, fields
-from functools import cache, cached_property
-from pathlib import Path
+from functools import cache
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple, Self, get_origin
 
 import numpy as np
@@ -16,19 +15,13 @@ from pydantic import Field, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 from torch import Tensor
 
-from . import maths
 from .backend import compiled, kernel_part  # noqa: F401  users' tasks import these four from here
 from .maths import normal, wrap_angle  # noqa: F401
-from .proof import Use, look_up, source_crc, uses
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 else:
     Axes = Any
-
-_STEP = "step", "observation_shape", "noise_size", "action_size"  # what a kernel relies on
-# For each class with a kernel: what its step used at first, and whether its source is unproved.
-_DEFINED: dict[type, tuple[list[Use], bool]] = {}
 
 
 class Start(NamedTuple):
@@ -52,6 +45,9 @@ class Flight(NamedTuple):
     success: bool
 
 
+Uniform = Callable[..., Tensor]
+"""`uniform(*shape)` draws from U(0, 1) on the env's device."""
+
 Controller = Callable[[Tensor, Tensor], Tensor]
 """Maps `(observation, is_init)` to actions. It may keep a memory, which `is_init` clears."""
 
@@ -72,19 +68,14 @@ class Task(ABC):
     evaluation_episodes: ClassVar[int] = 256
     has_forced_steps: ClassVar[bool] = False
 
-    def __init_subclass__(cls, plain_crc: int | None = None, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        if "step_compiled" in vars(cls):
-            _DEFINED[cls] = uses(cls, *_STEP), plain_crc is not None and plain_crc != crc_of(cls)
-
     def __post_init__(self) -> None:
         """Refuse settings that break their annotations. Extend it with `require` for the rest."""
-        for name, adapter in _adapters(type(self)).items():
-            _check(name, getattr(self, name), adapter)
+        for name, hint in _checked_settings(type(self)).items():
+            _check(name, getattr(self, name), hint)
 
     @abstractmethod
-    def starts(self, uniform: Callable[..., Tensor], count: int) -> Start:
-        """`count` new episodes. `uniform(*shape)` draws from U(0, 1) on the env's device."""
+    def starts(self, uniform: Uniform, count: int) -> Start:
+        """`count` new episodes."""
 
     @abstractmethod
     def step(self, state: Tensor, action: Tensor, noise: Tensor) -> Step:
@@ -127,40 +118,11 @@ class Task(ABC):
 
     def require(self, name: str, low: float, high: float = math.inf) -> None:
         """Refuse a setting that is not a finite number in [low, high]."""
-        limits = Field(ge=low if low > -math.inf else None, le=high if high < math.inf else None)
-        _check(name, getattr(self, name), _adapter(Annotated[float, limits]))
-
-
-def crc_of(kind: type) -> int:
-    """The checksum of a built-in task's plain code."""
-    paths = sorted(Path(inspect.getfile(kind)).parent.glob("[a-z]*.py"))
-    plain = [path for path in paths if path.stem not in ("kernel", "reference")]
-    return source_crc(*plain, Path(maths.__file__))
-
-
-def objection(task: Task) -> str | None:
-    """Why `step` may no longer be the one that the task's kernel was written for."""
-    bases, settings = type(task).__mro__, {field.name for field in fields(task)}
-    owner = next(base for base in bases if "step_compiled" in vars(base))
-    for holder, name, value in uses(owner, *_STEP):
-        if holder is owner and name not in settings:
-            if below := [base for base in bases[: bases.index(owner)] if name in vars(base)]:
-                return f"{below[0].__name__} overrides {name}"
-            if name in vars(task) and not isinstance(value, cached_property):
-                return f"{name} was replaced on the task"
-    for base in filter(_DEFINED.__contains__, bases):
-        used, is_edited = _DEFINED[base]
-        if is_edited:
-            return f"the source of {base.__name__} was edited after its kernel was proved"
-        for holder, name, value in used:
-            is_setting = name in settings and isinstance(holder, type)
-            if not is_setting and look_up(holder, name) is not value:
-                return f"{name} was replaced after {base.__name__} was defined"
-    return None
+        _check(name, getattr(self, name), Annotated[float, Field(ge=low, le=high)])
 
 
 @cache
-def _adapters(kind: Any) -> dict[str, TypeAdapter[Any]]:
+def _checked_settings(kind: Any) -> dict[str, Any]:
     """Whole numbers, flags, choices and limits are checked. A user's other settings are free."""
     types = {field.name: field.type for field in fields(kind)}
     hints = {name: t for name, t in types.items() if t in (int, bool) or get_origin(t) is Literal}
@@ -169,24 +131,13 @@ def _adapters(kind: Any) -> dict[str, TypeAdapter[Any]]:
             for name, hint in inspect.get_annotations(base, eval_str=True).items():
                 if any(isinstance(note, FieldInfo) for note in getattr(hint, "__metadata__", ())):
                     hints[name] = hint
-    return {name: _adapter(hint) for name, hint in hints.items() if name in types}
+    return {name: hint for name, hint in hints.items() if name in types}
 
 
-def _adapter(hint: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(hint, config={"strict": True, "allow_inf_nan": False})
-
-
-def _check(name: str, value: Any, adapter: TypeAdapter[Any]) -> None:
+def _check(name: str, value: Any, hint: Any) -> None:
+    adapter = TypeAdapter(hint, config={"strict": True, "allow_inf_nan": False})
     try:
         adapter.validate_python(value.item() if isinstance(value, np.generic) else value)
     except ValidationError as error:
-        schema, message = adapter.json_schema(), error.errors()[0]["msg"].removeprefix("Input ")
-        kind = {"integer": "a whole number", "number": "a number"}.get(schema.pop("type", None))
-        if "enum" in schema:
-            choices = ", ".join(map(str, schema["enum"]))
-            raise ValueError(f"unknown {name} {value!r}: choose from {choices}") from None
-        if kind and schema.keys() == {"minimum", "maximum"}:
-            message = "must be {} from {minimum:g} to {maximum:g}".format(kind, **schema)
-        elif kind and schema.keys() == {"minimum"}:
-            message = "must be {} of at least {minimum:g}".format(kind, **schema)
-        raise ValueError(f"{name} {message}, not {value!r}") from None
+        problem = error.errors()[0]["msg"].removeprefix("Input ")
+        raise ValueError(f"{name} {problem}, not {value!r}") from None

@@ -1,6 +1,7 @@
 """Any Gymnasium task as a batched TorchRL env."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, Self
 
@@ -10,12 +11,13 @@ import torch
 from gymnasium import spaces
 from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector import AutoresetMode
 from torch import Tensor
 from torchrl.data import Bounded, Categorical, TensorSpec
 
 from ..base import BatchedEnv, Tensors
 from .cartpole import CartPoles
-from .copies import Copies, Native, Separate, vectorised
+from .copies import Copies, Native, Separate
 from .locomotion import Locomotion
 
 Arrays = dict[str, np.ndarray]
@@ -49,10 +51,9 @@ class GymEnv(BatchedEnv):
             raise ValueError(f"Gymnasium can't make {id!r}: {error}") from None
         actions = _action_spec(copies.action_space)
         super().__init__(num_envs, copies.observation_shape, actions, ("success",), device)
-        self.id, self._settings, self._copies = id, settings, copies
-        self._registration, self._steps = registration, 0
+        self.id, self._registration, self._settings = id, registration, settings
+        self._copies, self._on_cpu = copies, torch.device(device).type == "cpu"
         self._observation = np.zeros((num_envs, *copies.observation_shape), np.float32)
-        self._on_cpu = torch.device(device).type == "cpu"
         self._set_seed(seed)
 
     @property
@@ -65,17 +66,17 @@ class GymEnv(BatchedEnv):
         return self._tensors(self.array_reset(chosen))
 
     def raw_step(self, action: Tensor) -> Tensors:
-        return self._tensors(self.array_step(action.cpu().numpy()))
+        return self._tensors(self.array_step(action.numpy(force=True)))
 
     def array_reset(self, which: np.ndarray) -> Arrays:
         """`raw_reset` on NumPy arrays."""
-        chosen = which[:, 0].copy()
-        if np.count_nonzero(chosen):
+        if np.count_nonzero(which):
             try:
-                self._copies.reset(chosen, self._observation)
+                self._copies.reset(which[:, 0].copy(), self._observation)
             except Exception as error:
                 raise self._failure(error, "resetting before") from error
-        return self._entries(is_init=chosen, success=np.zeros(self.num_envs, bool))
+        flags = {"is_init": which.copy(), "success": np.zeros(which.shape, bool)}
+        return {**flags, "observation": self._observation.copy()}
 
     def array_step(self, values: np.ndarray) -> Arrays:
         """`raw_step` on NumPy arrays."""
@@ -94,14 +95,15 @@ class GymEnv(BatchedEnv):
             reward, terminated, truncated, success = self._copies.step(values, self._observation)
         except Exception as error:
             raise self._failure(error, "at") from error
-        self._steps += 1
-        return self._entries(
-            is_init=np.zeros(self.num_envs, bool),
-            success=success,
-            reward=reward,
-            terminated=terminated,
-            truncated=truncated,
-        )
+        self._copies.steps_taken += 1
+        return {
+            "is_init": np.zeros((self.num_envs, 1), bool),
+            "success": success[:, None],
+            "reward": reward[:, None],
+            "terminated": terminated[:, None],
+            "truncated": truncated[:, None],
+            "observation": self._observation.copy(),
+        }
 
     def replica(self, num_envs: int, seed: int) -> Self:
         return self.replicate(num_envs, seed)
@@ -126,14 +128,8 @@ class GymEnv(BatchedEnv):
 
     def _failure(self, error: Exception, when: str) -> RuntimeError:
         copy = "" if self._copies.active is None else f" in copy {self._copies.active}"
-        return RuntimeError(
-            f"{self.id} raised {type(error).__name__}{copy}, {when} step {self._steps}: {error}"
-        )
-
-    def _entries(self, **columns: np.ndarray) -> Arrays:
-        entries = {name: column[:, None] for name, column in columns.items()}
-        entries["observation"] = self._observation.copy()
-        return entries
+        step = f"{when} step {self._copies.steps_taken}"
+        return RuntimeError(f"{self.id} raised {type(error).__name__}{copy}, {step}: {error}")
 
     def _tensors(self, arrays: Arrays) -> Tensors:
         entries = {name: torch.from_numpy(array) for name, array in arrays.items()}
@@ -144,19 +140,23 @@ def make_copies(id: str, count: int, settings: dict[str, Any]) -> tuple[Copies, 
     """The copies in their fastest form, and the registration that `id` stands for."""
     first = gym.make(id, **settings)
     spec = gym.spec(first.unwrapped.spec.id)  # pyright: ignore[reportOptionalMemberAccess]
-    if (native := vectorised(spec, first, count, settings)) is not None:
-        first.close()
-        return (CartPoles if type(native) is CartPoleVectorEnv else Native)(native), spec
+    if spec.vector_entry_point is not None and isinstance(first.observation_space, spaces.Box):
+        # It may lack a setting or a wrapper that single copies take.
+        with suppress(gym.error.Error, TypeError):
+            native = gym.make_vec(spec.id, count, "vector_entry_point", **settings)
+            is_cartpole = type(native) is CartPoleVectorEnv and not native._sutton_barto_reward
+            if is_cartpole or native.metadata.get("autoreset_mode") == AutoresetMode.DISABLED:
+                first.close()  # Gymnasium's own vector env can reset chosen copies
+                return (CartPoles if is_cartpole else Native)(native), spec
+            native.close()
     envs = [first, *(gym.make(id, **settings) for _ in range(count - 1))]
     return (Locomotion if Locomotion.serves(first) else Separate)(envs), spec
 
 
-def _replica(
-    kind: Any, id: str, registration: EnvSpec, options: dict[str, Any], num_envs: int, seed: int
-) -> Any:
+def _replica(kind: Any, id: str, spec: EnvSpec, options: Any, num_envs: int, seed: int) -> Any:
     # Another process knows nothing of what the user's script registered.
     if ":" not in id:
-        gym.registry.setdefault(registration.id, registration)
+        gym.registry.setdefault(spec.id, spec)
     return kind(id, num_envs=num_envs, seed=seed, **options)
 
 

@@ -1,47 +1,43 @@
 """Gymnasium's vectorised CartPole, with a compiled step and a reset of chosen copies."""
 
-import copy
 import math
-from operator import attrgetter
-from typing import Any
+from functools import cached_property
 
 import numpy as np
-from gymnasium.spaces import MultiDiscrete
 
-from ..backend import FastPath, compiled
-from ..proof import difference
+from ..backend import FastPath, compiled, difference
+from ..original import Original
 from .copies import RESULTS, Native, Outcome
 
 
 class CartPoles(Native, FastPath):
     """Gymnasium's env holds the state, the constants and the random generator."""
 
-    _env: Any
-    _subject = property(attrgetter("_env"))
-    _settings = property(attrgetter("_env.spec.id"))
-
     def reset(self, which: np.ndarray, observation: np.ndarray) -> None:
         env, count = self._env, np.count_nonzero(which)
         if count == len(which):
             super().reset(which, observation)
-            return
-        starts = env.np_random.uniform(env.low, env.high, (4, count))
-        env.state[:, which], env.steps[which], observation[which] = starts, 0, starts.T
+        else:
+            starts = env.np_random.uniform(env.low, env.high, (4, count))
+            env.state[:, which], env.steps[which], observation[which] = starts, 0, starts.T
 
     def step(self, actions: np.ndarray, observation: np.ndarray) -> Outcome:
-        return self._serve(actions, observation)
+        step = self._kernel if self._kernel_serves(self._env) else self._plain
+        return step(actions, observation)
 
     def _plain(self, actions: np.ndarray, observation: np.ndarray) -> Outcome:
         self._env.prev_done[:] = False  # or Gymnasium would restart those copies itself
         return super().step(actions, observation)
 
+    @cached_property
+    def _original(self) -> Original:
+        return Original(type(self._env), ["step"])
+
     def _trial(self) -> str | None:
         """256 carts on both sides of every limit."""
         results = []
         for step in (CartPoles._plain, CartPoles._kernel):
-            env, random = copy.copy(self._env), np.random.default_rng(0)
-            env.num_envs, env.np_random, env.action_space = 256, random, MultiDiscrete([2] * 256)
-            env.reset()
+            env, random = type(self._env)(256), np.random.default_rng(0)
             env.state = random.uniform(-1, 1, (4, 256)) * [[3.0], [3.0], [0.3], [3.0]]
             env.steps = env.max_episode_steps - random.integers(1, 4, 256, np.int32)
             actions, seen = random.integers(2, size=256), np.zeros((256, 4), np.float32)
@@ -64,10 +60,9 @@ def _step(
 ) -> np.ndarray:  # fmt: skip
     """One Euler step (Barto et al. 1983). Returns terminated, truncated and success as rows."""
     flags = np.zeros((3, len(steps)), np.bool_)
-    for action in actions:
-        if action != 0 and action != 1:
-            raise ValueError("the action must be 0 or 1")
     for i in range(len(steps)):
+        if actions[i] != 0 and actions[i] != 1:
+            raise ValueError("the action must be 0 or 1")
         sin, cos, spin = math.sin(state[2, i]), math.cos(state[2, i]), state[3, i]
         drive = ((push if actions[i] else -push) + pole * length * spin**2 * sin) / mass
         tilting = (gravity * sin - cos * drive) / (length * (4 / 3 - pole * cos**2 / mass))

@@ -10,15 +10,14 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
-from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
-from gymnasium.envs.registration import EnvSpec
-from gymnasium.vector import AutoresetMode, VectorEnv
 
 Outcome = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
 RESULTS = "observation", "reward", "terminated", "truncated", "success"  # an Outcome is the last 4
 
 
 class Copies(ABC):
+    steps_taken = 0  # counted here, as setting an attribute on a TorchRL env is slow
+
     def __init__(self, observation_space: gym.Space, action_space: gym.Space) -> None:
         if not observation_space.is_np_flattenable:
             raise ValueError(f"observations must have a fixed size, not {observation_space}")
@@ -39,22 +38,6 @@ class Copies(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
-
-
-def vectorised(spec: EnvSpec, one: gym.Env, count: int, settings: Any) -> VectorEnv | None:
-    """Gymnasium's own vector env for the task, if it has one that can reset chosen copies."""
-    if spec.vector_entry_point is None or not isinstance(one.observation_space, spaces.Box):
-        return None
-    try:
-        native = gym.make_vec(spec.id, count, "vector_entry_point", **settings)
-    except (gym.error.Error, TypeError):  # it lacks a setting or wrapper that single copies take
-        return None
-    mode = native.metadata.get("autoreset_mode")
-    is_cartpole = type(native) is CartPoleVectorEnv and not native._sutton_barto_reward
-    if is_cartpole or mode == AutoresetMode.DISABLED:
-        return native
-    native.close()
-    return None
 
 
 class Separate(Copies):
@@ -90,17 +73,16 @@ class Separate(Copies):
 class Native(Copies):
     """A task that Gymnasium vectorises itself."""
 
-    def __init__(self, env: VectorEnv) -> None:
+    def __init__(self, env: Any) -> None:
         super().__init__(env.single_observation_space, env.single_action_space)
         self._env = env
 
     def reset(self, which: np.ndarray, observation: np.ndarray) -> None:
-        env = self._env
         if which.all():
             seed, self.seeds[0] = self.seeds[0], None
-            observation[:] = env.reset(seed=seed)[0]
+            observation[:] = self._env.reset(seed=seed)[0]
         else:
-            observation[which] = env.reset(options={"reset_mask": which})[0][which]
+            observation[which] = self._env.reset(options={"reset_mask": which})[0][which]
 
     def step(self, actions: np.ndarray, observation: np.ndarray) -> Outcome:
         observation[:], reward, terminated, truncated, info = self._env.step(actions)

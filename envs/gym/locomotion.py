@@ -7,23 +7,21 @@ test for a fall are worked out together, as the -v5 tasks define them.
 
 import math
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import gymnasium as gym
 import numpy as np
 
-from ..backend import FastPath
-from ..proof import difference
+from ..backend import FastPath, difference
+from ..original import Original
 from .copies import RESULTS, Outcome, Separate
-
-_ANY = (-math.inf, math.inf)
 
 
 class _Body(NamedTuple):
     control_cost: float
     healthy_reward: float = 0.0
     fastest_seen: float = math.inf  # velocities are clipped to this in the observation
-    height: tuple[float, float] = _ANY
+    height: tuple[float, float] = (-math.inf, math.inf)
     pitch: float = math.inf
     others: float = math.inf  # the limit on the remaining positions and the velocities
 
@@ -33,21 +31,18 @@ _BODIES = {
     "gymnasium.envs.mujoco.hopper_v5:HopperEnv": _Body(1e-3, 1, 10, (0.7, math.inf), 0.2, 100),
     "gymnasium.envs.mujoco.walker2d_v5:Walker2dEnv": _Body(1e-3, 1, 10, (0.8, 2.0), 1.0),
 }
+_STEP = {"step", "do_simulation", "_step_mujoco_simulation", "_get_obs", "_get_rew"}
+_STEP |= {"control_cost", "healthy_reward", "is_healthy"}  # what the kernel stands in for
 
 
 class Locomotion(Separate, FastPath):
-    _subject = property(lambda self: self._envs[0].unwrapped)
-    _settings = property(lambda self: self._envs[0].spec.id)
-
     def __init__(self, envs: list[gym.Env]) -> None:
         from mujoco import mj_step  # pyright: ignore
 
         super().__init__(envs)
-        spec: Any = envs[0].spec
-        core: Any = envs[0].unwrapped
+        core, spec = self._core, cast(Any, envs[0].spec)
         self._body, self._time_limit = _BODIES[spec.entry_point], spec.max_episode_steps
         self._mj_step, self._repeats, self._seconds = mj_step, core.frame_skip, core.dt
-        self._positions = core.model.nq
         self._state = np.zeros((len(envs), 1 + self.observation_shape[0]))
         self._steps = np.zeros(len(envs), int)
         self._highest = np.full(self.observation_shape, self._body.others, float)
@@ -56,31 +51,33 @@ class Locomotion(Separate, FastPath):
         self._lowest[0], self._highest[0] = self._body.height
 
     @cached_property
+    def _core(self) -> Any:
+        return self._envs[0].unwrapped
+
+    @cached_property
+    def _original(self) -> Original:
+        return Original(type(self._core), _STEP.intersection(dir(self._core)))
+
+    @cached_property
     def _copies(self) -> list[tuple[Any, ...]]:
         """The arrays are views of MuJoCo's memory, so a copy of this object makes its own."""
         cores: list[Any] = [env.unwrapped for env in self._envs]
         return [(c.model, c.data, c.data.ctrl, c.data.qpos, c.data.qvel) for c in cores]
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "_copies"}
-
     @staticmethod
     def serves(env: gym.Env) -> bool:
         """Whether it is one of those tasks with its own settings, and no wrapper changes it."""
-        spec = env.spec
-        return (
-            spec is not None
-            and spec.entry_point in _BODIES
-            and spec.max_episode_steps is not None
-            and not (spec.kwargs or spec.additional_wrappers)
-        )
+        spec: Any = env.spec
+        is_as_registered = not (spec.kwargs or spec.additional_wrappers)
+        return spec.entry_point in _BODIES and is_as_registered and bool(spec.max_episode_steps)
 
     def reset(self, which: np.ndarray, observation: np.ndarray) -> None:
         super().reset(which, observation)
         self._steps[which] = 0
 
     def step(self, actions: np.ndarray, observation: np.ndarray) -> Outcome:
-        return self._serve(actions, observation)
+        step = self._kernel if self._kernel_serves(self._core) else self._plain
+        return step(actions, observation)
 
     def _plain(self, actions: np.ndarray, observation: np.ndarray) -> Outcome:
         reward, fallen, _, success = super().step(actions, observation)
@@ -89,8 +86,8 @@ class Locomotion(Separate, FastPath):
 
     def _trial(self) -> str | None:
         """One more copy flails for long enough to fall."""
-        results, scratch = [], Locomotion([gym.make(self._settings)])
-        shape = 96, 1, *scratch._subject.action_space.shape
+        results, scratch = [], Locomotion([gym.make(self._core.spec.id)])
+        shape = 96, 1, *self._core.action_space.shape
         for step in (scratch._plain, scratch._kernel):
             scratch.seeds, rows, done = [0], [], np.ones(1, bool)
             for actions in np.random.default_rng(0).uniform(-1, 1, shape).astype(np.float32):
@@ -102,7 +99,7 @@ class Locomotion(Separate, FastPath):
         return difference(RESULTS, *results)
 
     def _kernel(self, actions: np.ndarray, observation: np.ndarray) -> Outcome:
-        body, state, split = self._body, self._state, self._positions
+        body, state, split = self._body, self._state, self._core.model.nq
         x_before = np.empty(len(state))
         for i, (model, data, control, positions, velocities) in enumerate(self._copies):
             self.active = i

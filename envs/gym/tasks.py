@@ -14,6 +14,7 @@ from ..fly import FlyEnv
 from ..registry import make_task
 
 Info = dict[str, Any]
+_INFO = {"is_success": "success", "forced": "forced"}  # Gymnasium's names for our entries
 
 
 class GymTask(gymnasium.Env):
@@ -43,7 +44,7 @@ class GymTask(gymnasium.Env):
         return self._flies.render() if self.render_mode else None
 
     def _unbatched(self, entries: Tensors) -> tuple[np.ndarray, Info]:
-        info = {name: bool(flag[0]) for name, flag in _flags(entries).items()}
+        info = {name: bool(entries[key]) for name, key in _INFO.items() if key in entries}
         return entries["observation"].numpy()[0], info
 
 
@@ -77,49 +78,39 @@ class GymVectorTask(VectorEnv):
         super().reset(seed=seed)
         if seed is not None:
             self._flies.reseed(seed)
-        if which is None:
-            self._ended[:] = False
-            return self._batched(self._flies.raw_reset())
-        return self._batched(self._restart(np.array(which, np.bool_)))
+        return self._batched(self._restart(which))
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, Info]:
         entries = self._flies.raw_step(torch.from_numpy(np.array(actions, np.float32)))
-        reward, terminated, truncated = (
-            entries[name].numpy()[:, 0] for name in ("reward", "terminated", "truncated")
-        )
-        observation, info = self._batched(entries)
+        outcome = ("reward", "terminated", "truncated", "success")
+        reward, terminated, truncated, success = (entries[key].numpy()[:, 0] for key in outcome)
         if self._mode is AutoresetMode.NEXT_STEP and self._ended.any():
-            for result in (reward, terminated, truncated, info["is_success"]):
+            for result in (reward, terminated, truncated, success):
                 result[self._ended] = 0
-            observation, fresh = self._batched(self._restart(self._ended.copy()))
-            info = {**fresh, "is_success": info["is_success"]}
+            entries = self._restart(self._ended) | {"success": entries["success"]}
+        observation, info = self._batched(entries)
         self._ended = terminated | truncated
         if self._mode is AutoresetMode.SAME_STEP and self._ended.any():
-            ended = self._ended.copy()
-            final = np.full(self.num_envs, None)
-            for index in np.flatnonzero(ended):
-                final[index] = observation[index]
-            last = {"final_obs": final, "final_info": info}
-            observation, info = self._batched(self._restart(ended))
-            info |= last | {f"_{name}": ended.copy() for name in last}
+            last = {"final_info": info, "_final_info": self._ended.copy()}
+            for index in np.flatnonzero(self._ended).tolist():
+                self._add_info(last, {"final_obs": observation[index]}, index)
+            observation, info = self._batched(self._restart(self._ended))
+            info |= last
         return observation, reward, terminated, truncated, info
 
     def render(self) -> Any:
         return tuple(map(self._flies.render, range(self.num_envs))) if self.render_mode else None
 
-    def _restart(self, which: np.ndarray) -> Tensors:
-        self._ended[which] = False
-        return self._flies.raw_reset(torch.from_numpy(which).unsqueeze(1))
+    def _restart(self, which: Any) -> Tensors:
+        chosen = None if which is None else torch.from_numpy(np.array(which, np.bool_)[:, None])
+        entries = self._flies.raw_reset(chosen)
+        self._ended &= ~entries["is_init"].numpy()[:, 0]
+        return entries
 
     def _batched(self, entries: Tensors) -> tuple[np.ndarray, Info]:
-        info = _flags(entries)
+        info = {name: entries[key].numpy()[:, 0] for name, key in _INFO.items() if key in entries}
         present = {f"_{name}": np.ones(self.num_envs, np.bool_) for name in info}
         return entries["observation"].numpy(), info | present
-
-
-def _flags(entries: Tensors) -> Info:
-    names = {"success": "is_success", "forced": "forced"}
-    return {name: entries[key].numpy()[:, 0] for key, name in names.items() if key in entries}
 
 
 def _spaces(flies: FlyEnv) -> tuple[Box, Box]:

@@ -1,7 +1,6 @@
 """The plain step defines an env, and a kernel serves only while it is proved to do the same."""
 
 import copy
-import inspect
 import random
 import shutil
 import subprocess
@@ -17,11 +16,13 @@ import torch
 from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 
 import sparsefly.envs
-from sparsefly.envs import FlyEnv, Start, Step, Task, backend, make_env
+from sparsefly.envs import FlyEnv, Start, Step, Task, backend, episodes, make_env
 from sparsefly.envs.gym import cartpole
-from sparsefly.envs.proof import source_crc
-from sparsefly.envs.task import compiled, crc_of
+from sparsefly.envs.original import CHECKSUMS, checksum, plain_checksum
+from sparsefly.envs.task import compiled
 from sparsefly.envs.tasks import Fixation, Homing, Hover, Plume, PlumeMemory
+from sparsefly.envs.tasks.fixation import task as fixation_task
+from sparsefly.envs.tasks.homing import model as homing_model
 from sparsefly.envs.tasks.hover import model as hover_model
 from sparsefly.envs.tasks.plume import kernel as plume_kernel
 from sparsefly.envs.tasks.plume import model as plume_model
@@ -74,18 +75,20 @@ def assert_next_steps_are_plain(env, because, steps=3):
     return found
 
 
-@pytest.mark.parametrize("kind", [Plume, Homing, Hover, Fixation])
-def test_each_kernel_was_proved_against_todays_source(kind):
-    kernel = import_module("..kernel", kind.__module__)
-    assert crc_of(kind) == kernel.PLAIN_CRC, (
-        f"Make {kernel.__file__} do what step now does, then set PLAIN_CRC = 0x{crc_of(kind):08X}"
+TASKS = Path(sparsefly.envs.__file__).parent / "tasks"
+
+
+@pytest.mark.parametrize("name", CHECKSUMS)
+def test_each_kernel_was_written_for_todays_source(name):
+    assert (found := plain_checksum(TASKS / name)) == CHECKSUMS[name], (
+        f"Make the kernel of {name} do what step now does, then enter 0x{found:08X} in CHECKSUMS"
     )
 
 
 def test_the_checksum_sees_code_and_strings_but_not_comments_or_line_endings(tmp_path):
     def crc(text, encoding="utf-8"):
         (tmp_path / "a.py").write_bytes(text.encode(encoding))
-        return source_crc(tmp_path / "a.py")
+        return checksum(tmp_path / "a.py")
 
     code = 'def f():\n    """It\'s # one."""\n    return "#a", 1\n'
     noted = '# "π\r\ndef f():  # it\'s\r\n\r\n    """It\'s # one."""\r\n    return "#a", 1  # "'
@@ -95,16 +98,14 @@ def test_the_checksum_sees_code_and_strings_but_not_comments_or_line_endings(tmp
 
 
 def test_an_edit_to_a_rare_branch_of_the_source_takes_effect(tmp_path, monkeypatch):
-    folder = Path(sparsefly.envs.__file__).parent / "tasks"
-    shutil.copytree(folder / "homing", tmp_path / "edited", ignore=shutil.ignore_patterns("__*__"))
-    monkeypatch.setattr(sparsefly.envs.tasks, "__path__", [str(tmp_path)])
-    path = tmp_path / "edited/task.py"
+    shutil.copytree(TASKS, tmp_path / "edited", ignore=shutil.ignore_patterns("__pycache__"))
+    monkeypatch.setattr(sparsefly.envs, "__path__", [*sparsefly.envs.__path__, str(tmp_path)])
+    path = tmp_path / "edited/homing/task.py"
     rare = "reward + (state[:, m.STEPS] == 7777), home,"
     path.write_text(path.read_text("utf-8").replace("reward, home,", rare), "utf-8")
-    kind = import_module("sparsefly.envs.tasks.edited.task").Homing
-    env = FlyEnv(kind(outbound_steps=9000), seed=0)
-    env.state[:, inspect.getmodule(kind).m.STEPS] = 7776
-    because = "the source of Homing was edited after its kernel was proved"
+    env = FlyEnv(import_module("sparsefly.envs.edited").Homing(outbound_steps=9000), seed=0)
+    env.state[:, homing_model.STEPS] = 7776
+    because = "the source of Homing has been edited"
     assert assert_next_steps_are_plain(env, because)["reward"].flatten().tolist() == [0, 1, 0]
 
 
@@ -192,7 +193,7 @@ class Free(Homing):
 @pytest.mark.parametrize(
     ("kind", "because"),
     [
-        (Windy, "Bonus overrides step"),
+        (Windy, "Windy overrides step"),
         (Blind, "Blind overrides _observe"),
         (Narrow, "Narrow overrides observation_shape"),
         (Free, "Free overrides forced"),
@@ -216,6 +217,8 @@ def test_a_reward_for_a_rare_event_is_paid():
         (PlumeMemory, plume_model, "update_traces", lambda state: None),
         (PlumeMemory, Plume, "_observe", lambda self, state: state[:, :3]),
         (Hover, Hover, "_max_control", 0.1),
+        (Fixation, fixation_task, "wrap_angle", lambda angle: angle),
+        (Plume, plume_kernel, "step", None),
         (Hover, hover_model, "ACCELERATION", hover_model.ACCELERATION.copy()),
     ],
 )
@@ -224,7 +227,8 @@ def test_a_patch_takes_effect_until_it_is_undone(kind, holder, name, value, step
     assert [reason(env) for _ in range(steps_before)] == [None] * steps_before
     with pytest.MonkeyPatch.context() as patches:
         patches.setattr(holder, name, value)
-        assert_next_steps_are_plain(env, f"{name} was replaced after {kind.__name__} was defined")
+        owner = kind if isinstance(holder, type) else holder
+        assert_next_steps_are_plain(env, f"{owner.__name__}.{name} has been replaced")
     assert reason(env) is None
 
 
@@ -239,7 +243,8 @@ def test_a_method_added_to_a_subclass_or_an_instance_in_mid_run_takes_effect():
     assert reason(first) is reason(second) is None
     Mine.step = paid
     object.__setattr__(second.task, "step", paid)
-    for env, because in (first, "Mine overrides step"), (second, "step was replaced on the task"):
+    reasons = "Mine overrides step", "step has been replaced on the instance"
+    for env, because in zip((first, second), reasons, strict=True):
         assert assert_next_steps_are_plain(env, because)["reward"].eq(1).all()
 
 
@@ -253,16 +258,20 @@ def test_a_method_added_to_a_subclass_or_an_instance_in_mid_run_takes_effect():
     ],
 )
 def test_a_kernel_made_wrong_on_purpose_is_caught(spoil, because, monkeypatch, caplog):
-    env, true_kernel = make_env("plume", num_envs=4, seed=0), plume_kernel.step
-    assert reason(env) is None
+    true_kernel = plume_kernel.step._dispatcher
 
     def wrong(*args):
         true_kernel(*args)
         spoil(*args[3:6])
 
-    monkeypatch.setattr(plume_kernel, "step", wrong)
+    monkeypatch.setattr(plume_kernel.step, "_dispatcher", wrong)  # as from a stale cache
+    monkeypatch.setattr(episodes, "_trials", {})
+    env = make_env("plume", num_envs=4, seed=0)
     assert_next_steps_are_plain(env, f"its kernel differs from step in {because}", steps=70)
     assert not caplog.records
+
+
+STRIDE = 2
 
 
 @compiled
@@ -289,7 +298,7 @@ class Walk(Task):
         return Start(torch.cat([x := uniform(count, 1), 0 * x], 1), x)
 
     def step(self, state, action, noise):
-        x, steps = state[:, 0] + 2 * action[:, 0], state[:, 1] + 1
+        x, steps = state[:, 0] + STRIDE * action[:, 0], state[:, 1] + 1
         never, over = torch.zeros_like(x, dtype=torch.bool), steps >= self.limits[0]
         return Step(torch.stack([x, steps], 1), x[:, None], -x.abs(), never, over, never)
 
@@ -305,6 +314,27 @@ def test_a_users_kernel_serves_only_where_it_is_right():
     assert reason(FastWalk(limits=[40])) == "the trial of its kernel raised IndexError"
 
 
+def test_a_kernel_may_come_from_a_mixin():
+    class Kernel:
+        step_compiled = FastWalk.step_compiled
+
+    class Mixed(Kernel, Walk):
+        pass
+
+    class Paid(Bonus, Mixed):
+        pass
+
+    assert (reason(Mixed()), reason(Paid())) == (None, "Paid overrides step")
+
+
+def test_a_patch_to_a_constant_in_a_users_file_takes_effect(monkeypatch):
+    env = FlyEnv(FastWalk(), seed=0)
+    assert reason(env) is None
+    monkeypatch.setitem(globals(), "STRIDE", 0)
+    seen = assert_next_steps_are_plain(env, f"{__name__}.STRIDE has been replaced")["observation"]
+    assert seen.unique().numel() == 1
+
+
 def test_with_nobody_listening_a_failed_trial_warns_once(caplog):
     class Late(FastWalk):
         pass
@@ -316,14 +346,12 @@ def test_with_nobody_listening_a_failed_trial_warns_once(caplog):
     assert caplog.record_tuples == [("sparsefly", 30, message)]
 
 
-def test_a_kernel_that_raises_in_mid_run_steps_aside_but_a_bad_call_does_not_count():
-    env = FlyEnv(FastWalk(), seed=0)
+def test_a_bad_action_is_named_and_costs_no_kernel():
+    env = make_env("CartPole-v1", seed=0)
+    env.raw_reset()
+    with pytest.raises(RuntimeError, match="the action must be 0 or 1"):
+        env.raw_step(torch.tensor([2]))
     assert reason(env) is None
-    with pytest.raises((RuntimeError, TypeError), match=r"meta|Meta"):
-        env._episodes._serve(env.state, torch.zeros(1, 1, device="meta"), None)
-    assert reason(env) is None
-    env.task.limits.pop()
-    assert_next_steps_are_plain(env, "its kernel raised IndexError")
 
 
 def test_a_trial_runs_once_for_each_task_and_leaves_no_trace():
@@ -354,10 +382,15 @@ def test_tasks_whose_settings_are_in_slots_get_a_trial_each():
 
 
 def test_starts_use_the_kernel_only_while_it_serves(monkeypatch):
-    sizes, sense = [], plume_kernel.sense
     env = make_env("plume", num_envs=2, seed=0)
-    run(env)  # compiles the step, which names the true `sense`
-    monkeypatch.setattr(plume_kernel, "sense", lambda *a: sizes.append(len(a[0])) or sense(*a))
+    run(env)  # compiles the step, which calls the true `sense`
+    sizes, sense = [], plume_kernel.sense._dispatcher
+
+    def spy(state, bank):
+        sizes.append(len(state))
+        sense(state, bank)
+
+    monkeypatch.setattr(plume_kernel.sense, "_dispatcher", spy)
     env.reseed(0)
     with listening(is_eager=True):
         run(env, 64)
@@ -403,15 +436,17 @@ def test_a_patch_to_gymnasiums_own_step_takes_effect(name, monkeypatch):
         return seen, reward - 50 * np.float32(fallen), fallen, *rest
 
     monkeypatch.setattr(kind, "step", costly_fall)
-    assert reason(env) == "its kernel differs from step in reward, by 50"
-    found = run(env, 60)
-    assert torch.equal(found["reward"] < -40, found["terminated"])
-    assert found["terminated"].any()
+    assert reason(env) == f"{kind.__name__}.step has been replaced"
+    later = make_env(name, num_envs=2, seed=0)
+    later.raw_reset()
+    assert reason(later) == "its kernel differs from step in reward, by 50"
+    for found in run(env, 60), run(later, 60):
+        assert torch.equal(found["reward"] < -40, found["terminated"])
+        assert found["terminated"].any()
 
 
 def test_a_wrong_cartpole_kernel_is_caught(monkeypatch):
     true_kernel = cartpole._step
-    monkeypatch.setattr(backend, "_trials", {})
     monkeypatch.setattr(cartpole, "_step", lambda *args: true_kernel(*args[:-1], args[-1] + 1))
     env = make_env("CartPole-v1", seed=0)
     env.raw_reset()

@@ -150,7 +150,7 @@ def test_a_state_that_does_not_fit_is_refused_whole():
 def test_both_ways_to_restart_take_the_next_unused_starts(which, taken):
     now = Start(torch.rand(len(which), 3), torch.rand(len(which), 2, 4))
     pool = Start(torch.rand(5, 3), torch.rand(5, 2, 4))
-    for take in (episodes._take_starts, episodes._take_starts_on_cpu):
+    for take in (episodes._take_starts, episodes._take_in_numpy):
         after, count = take(now, pool, torch.tensor(taken), torch.tensor(which).unsqueeze(1))
         assert count == taken + sum(which)
         for env, restarted in enumerate(which):
@@ -201,9 +201,9 @@ def test_the_default_is_the_plume():
     [
         ({"name": "plum"}, "unknown env 'plum'.*plume_memory.*CartPole"),
         ({"wnd": "sparse"}, "no setting 'wnd'.*wind"),
-        ({"wind": "gale"}, "unknown wind 'gale'.*switch_many"),
-        ({"name": "hover", "delay": 1.5}, "delay must be a whole number"),
-        ({"name": "fixation", "max_bar_degrees": 5}, "max_bar_degrees.*from 15 to 180"),
+        ({"wind": "gale"}, "wind should be .*'switch_many'.*, not 'gale'"),
+        ({"name": "hover", "delay": 1.5}, "delay should be a valid integer, not 1.5"),
+        ({"name": "fixation", "max_bar_degrees": 5}, "max_bar_degrees.*or equal to 15, not 5"),
         ({"num_envs": 0}, "num_envs"),
         ({"seed": -1}, "seed"),
         ({"device": "cuda:99"}, "no CUDA device.*cpu"),

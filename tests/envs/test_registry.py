@@ -70,15 +70,15 @@ def test_a_bad_registration_changes_nothing(name, kind, message):
 @pytest.mark.parametrize(
     ("kind", "settings", "message"),
     [
-        (Plume, {"max_speed": 11}, "max_speed must be a number from 0.01 to 10, not 11"),
-        (Plume, {"max_speed": True}, "max_speed must be a number from 0.01 to 10, not True"),
-        (Plume, {"plume_seed": "3"}, "plume_seed must be a whole number of at least 0, not '3'"),
-        (Homing, {"home_radius": np.inf}, "home_radius must be a number of at least 0, not inf"),
-        (Calm, {"pulses": 101}, "pulses must be a whole number from 0 to 100, not 101"),
-        (Calm, {"mood": "cross"}, "unknown mood 'cross': choose from easy, wary"),
+        (Plume, {"max_speed": 11}, "max_speed should be less than or equal to 10, not 11"),
+        (Plume, {"max_speed": True}, "max_speed should be a valid number, not True"),
+        (Plume, {"plume_seed": "3"}, "plume_seed should be a valid integer, not '3'"),
+        (Homing, {"home_radius": np.inf}, "home_radius should be a finite number, not inf"),
+        (Calm, {"pulses": 101}, "pulses should be less than or equal to 100, not 101"),
+        (Calm, {"mood": "cross"}, "mood should be 'easy' or 'wary', not 'cross'"),
         (Calm, {"gusts": 1}, "gusts should be a valid boolean, not 1"),
         (Calm, {"gain": 0}, "gain should be greater than 0, not 0"),
-        (Calm, {"bias": -3}, "bias must be a number of at least -2, not -3"),
+        (Calm, {"bias": -3}, "bias should be greater than or equal to -2, not -3"),
     ],
 )
 def test_a_bad_setting_gets_one_line(kind, settings, message):

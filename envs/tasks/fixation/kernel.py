@@ -8,8 +8,6 @@ from numpy import ndarray
 from ...backend import compiled, kernel_part
 from . import model as m
 
-PLAIN_CRC = 0x65ABDC1A  # of the plain code that this kernel was proved against
-
 # The compiled step reads a blurred edge from a table, which is right to 1e-6.
 _EDGE_REACH, _EDGE_CELLS = 3.5 * m.BLUR, 2048
 _EDGE = np.array(

@@ -1,7 +1,6 @@
 """Keeping a drifting dark bar straight ahead, seen through a ring of ommatidia."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Annotated
@@ -13,14 +12,14 @@ from torch import Tensor
 
 from ...drawing import draw_paths
 from ...maths import normal, wrap_angle
-from ...task import Axes, Controller, Flight, Start, Step, Task
+from ...task import Axes, Controller, Flight, Start, Step, Task, Uniform
 from . import kernel
 from . import model as m
 from .reference import turn_to_the_dark
 
 
 @dataclass(frozen=True, kw_only=True)
-class Fixation(Task, plain_crc=kernel.PLAIN_CRC):
+class Fixation(Task):
     """Turn towards a bar. The one action is the yaw rate, and the reward is cos(bearing).
 
     The observation is `[2, 80]`: the luminance at each ommatidium, and its change since the last
@@ -44,7 +43,7 @@ class Fixation(Task, plain_crc=kernel.PLAIN_CRC):
         super().__post_init__()
         self.require("max_bar_degrees", self.min_bar_degrees, 180.0)
 
-    def starts(self, uniform: Callable[..., Tensor], count: int) -> Start:
+    def starts(self, uniform: Uniform, count: int) -> Start:
         bearing, width, drift = uniform(3, count)
         state = bearing.new_zeros(count, m.BEARING + self.delay + 2)
         state[:, m.DRIFT] = math.radians(self.drift_degrees) * normal(drift)

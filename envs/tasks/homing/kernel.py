@@ -7,8 +7,6 @@ from numpy import ndarray
 from ...backend import compiled
 from . import model as m
 
-PLAIN_CRC = 0x8D18A863  # of the plain code that this kernel was proved against
-
 
 @compiled
 def step(

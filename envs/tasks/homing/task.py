@@ -1,7 +1,6 @@
 """Path integration: fly out along a forced random route, then find the way back."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Annotated, Self
 
@@ -12,14 +11,14 @@ from torch import Tensor
 
 from ...drawing import draw_paths, mark_goal
 from ...maths import normal
-from ...task import Axes, Controller, Flight, Start, Step, Task
+from ...task import Axes, Controller, Flight, Start, Step, Task, Uniform
 from . import kernel
 from . import model as m
 from .reference import StoneCircuit
 
 
 @dataclass(frozen=True, kw_only=True)
-class Homing(Task, plain_crc=kernel.PLAIN_CRC):
+class Homing(Task):
     """Return to an unmarked start. The one action is the turn, and is ignored on the way out.
 
     The fly senses the sine and cosine of its heading, the optic flow along the two directions 45°
@@ -42,7 +41,7 @@ class Homing(Task, plain_crc=kernel.PLAIN_CRC):
     def noise_size(self) -> int:  # pyright: ignore[reportIncompatibleVariableOverride]
         return 1 + m.SENSES if self.sensor_noise else 1
 
-    def starts(self, uniform: Callable[..., Tensor], count: int) -> Start:
+    def starts(self, uniform: Uniform, count: int) -> Start:
         heading, length = uniform(2, count)
         shortest = max(1, round(self.min_outbound_fraction * self.outbound_steps))
         state = heading.new_zeros(count, m.KNOTS + m.KNOT_COUNT)

@@ -8,7 +8,6 @@ from numpy import ndarray
 from ...backend import compiled, kernel_part
 from . import model as m
 
-PLAIN_CRC = 0x04FE5788  # of the plain code that this kernel was proved against
 Vector = tuple[float, float, float]
 
 

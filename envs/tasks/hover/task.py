@@ -1,7 +1,6 @@
 """Hovering with late senses, through sudden torque pulses."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -12,14 +11,14 @@ from torch import Tensor
 
 from ...drawing import draw_paths
 from ...maths import normal
-from ...task import Axes, Controller, Flight, Start, Step, Task
+from ...task import Axes, Controller, Flight, Start, Step, Task, Uniform
 from . import kernel
 from . import model as m
 from .reference import level
 
 
 @dataclass(frozen=True, kw_only=True)
-class Hover(Task, plain_crc=kernel.PLAIN_CRC):
+class Hover(Task):
     """Stay upright and in place. The fly sets its four wing controls once a wingbeat.
 
     It senses the direction of gravity (3), the sine and cosine of its heading, its angular
@@ -39,7 +38,7 @@ class Hover(Task, plain_crc=kernel.PLAIN_CRC):
     observation_shape = (m.SENSES,)
     step_seconds = m.WINGBEAT_SECONDS
 
-    def starts(self, uniform: Callable[..., Tensor], count: int) -> Start:
+    def starts(self, uniform: Uniform, count: int) -> Start:
         spin = self.start_spin * (2.0 * uniform(count, 3) - 1.0)
         body = spin.new_zeros(count, m.PULSES)
         body[:, m.SPIN : m.ROTATION] = spin

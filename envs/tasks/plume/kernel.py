@@ -10,7 +10,6 @@ from ...backend import compiled, kernel_part
 from . import model as m
 from .bank import CELL, FRAMES, PUFF_GROWTH, PUFF_RADIUS, STEP_SECONDS, WIND_SPEED, Bank
 
-PLAIN_CRC = 0x468A85ED  # of the plain code that this kernel was proved against
 _LANES = 16  # widening the run of puffs to a multiple of this spares the vector loop its slow tail
 
 
@@ -19,21 +18,19 @@ def step(
     state: ndarray, action: ndarray, noise: ndarray, observation: ndarray, reward: ndarray,
     flags: ndarray, bank: Bank[ndarray], speed: float, turn: float, log_odour: bool,
 ) -> None:  # fmt: skip
-    distance_before, stray_before = np.empty_like(reward), np.empty_like(reward)
-    for i in range(len(state)):
-        distance_before[i] = math.sqrt(state[i, m.X] ** 2 + state[i, m.Y] ** 2)
-        stray_before[i] = state[i, m.STRAY]
+    before = state.copy()
     _move(state, action, observation, bank.wind, speed, turn)
     sense(state, bank)
     _observe(state, observation, log_odour)
     for i in range(len(state)):
+        distance_before = math.sqrt(before[i, m.X] ** 2 + before[i, m.Y] ** 2)
         distance = math.sqrt(state[i, m.X] ** 2 + state[i, m.Y] ** 2)
-        progress = m.REWARD_PER_METRE * (distance_before[i] - distance)
-        home, strayed = distance <= m.HOME_RADIUS, stray_before[i] > 0.0
+        progress = m.REWARD_PER_METRE * (distance_before - distance)
+        home, strayed = distance <= m.HOME_RADIUS, before[i, m.STRAY] > 0.0
         total = m.HOME_REWARD if home else -m.STEP_COST
         total += progress if state[i, m.ODOUR] > 0.0 else min(progress, 0.0) - m.NO_ODOUR_COST
         if strayed:
-            penalty = m.REWARD_PER_METRE * distance + stray_before[i]
+            penalty = m.REWARD_PER_METRE * distance + before[i, m.STRAY]
             total -= 2.0 * penalty if state[i, m.X] < 0.0 else penalty
         reward[i] = total
         flags[0, i] = home or strayed
@@ -131,13 +128,8 @@ def _observe(state: ndarray, observation: ndarray, log_odour: bool) -> None:
         if log_odour:
             odour = f32(m.LOG_SCALE) * math.log(f32(1.0) + odour * f32(1 / m.THRESHOLD))
         observation[i, 2] = odour
-        if observation.shape[1] > 3:
-            observation[i, 3] = state[i, m.RECENT_ODOUR]
-            observation[i, 4] = state[i, m.PAST_ODOUR]
-            observation[i, 5] = state[i, m.SINCE_ODOUR]
-            observation[i, 6] = state[i, m.SPEED]
-            observation[i, 7] = state[i, m.TURN]
-            observation[i, 8] = state[i, m.CROSSWIND]
+        for k in range(3, observation.shape[1]):
+            observation[i, k] = state[i, m.TRACES[k - 3]]
 
 
 @kernel_part

@@ -13,6 +13,7 @@ FRAME, HISTORY, MIRROR, KEEP, DIFFUSION, GAIN = range(6, 12)
 ODOUR, STRAY = range(12, 14)
 RECENT_ODOUR, PAST_ODOUR, SINCE_ODOUR, CROSSWIND = range(14, 18)
 STATE_SIZE = 18
+TRACES = RECENT_ODOUR, PAST_ODOUR, SINCE_ODOUR, SPEED, TURN, CROSSWIND  # as they are observed
 
 EPISODE_STEPS = 299
 HOME_RADIUS = 0.2  # m
@@ -101,16 +102,10 @@ def update_traces(state: Tensor) -> None:
 def observe(state: Tensor, bank: Bank[Tensor], log_odour: bool) -> Tensor:
     """The three published senses, then the six traces."""
     wind_x, wind_y = _wind(state, bank)
-    cos, sin = state[:, HEADING].cos(), state[:, HEADING].sin()
-    odour = state[:, ODOUR]
-    columns = [
-        wind_x * cos + wind_y * sin - state[:, SPEED],
-        wind_y * cos - wind_x * sin,
-        LOG_SCALE * (odour / THRESHOLD).log1p() if log_odour else odour,
-        *(state[:, trace] for trace in (RECENT_ODOUR, PAST_ODOUR, SINCE_ODOUR)),
-        *(state[:, trace] for trace in (SPEED, TURN, CROSSWIND)),
-    ]
-    return torch.stack(columns, 1)
+    cos, sin, odour = state[:, HEADING].cos(), state[:, HEADING].sin(), state[:, ODOUR]
+    forward, left = wind_x * cos + wind_y * sin - state[:, SPEED], wind_y * cos - wind_x * sin
+    smell = LOG_SCALE * (odour / THRESHOLD).log1p() if log_odour else odour
+    return torch.stack([forward, left, smell, *(state[:, trace] for trace in TRACES)], 1)
 
 
 def score(before: Tensor, after: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,7 +1,6 @@
 """Where plume episodes begin: two random rules for training, and the evaluation grid."""
 
 import math
-from collections.abc import Callable
 from functools import lru_cache
 
 import numpy as np
@@ -9,35 +8,29 @@ import torch
 from torch import Tensor
 
 from ...maths import normal
+from ...task import Uniform
+from . import bank as b
 from . import model as m
-from .bank import (
-    CONSTANT,
-    FRAMES,
-    SWITCH_FRAME,
-    SWITCH_MANY,
-    SWITCH_ONCE,
-    SWITCHING_HISTORIES,
-    Bank,
-    live_puffs,
-    plume_bank,
-)
+from .bank import Bank
 
-# For each regime: its first wind history, how many it has, the last frame at which a training
-# episode may start, the fraction of puffs kept, and the diffusion multiplier.
-_LAST_START = FRAMES - 1 - m.EPISODE_STEPS
+# Each wind's regimes: the first wind history, how many there are, the last frame at which a
+# training episode may start, the fraction of puffs kept, and the diffusion multiplier.
+_LAST_START = b.FRAMES - 1 - m.EPISODE_STEPS
 REGIMES = {
-    "constant": (CONSTANT, 1, _LAST_START, 1.0, 1.0),
-    "switch_once": (SWITCH_ONCE, 1, 2 * SWITCH_FRAME, 1.0, 1.0),
-    "switch_many": (SWITCH_MANY, SWITCHING_HISTORIES, _LAST_START, 1.0, 1.0),
-    "sparse": (CONSTANT, 1, _LAST_START, 0.4, 1.0),
-    "sparser": (CONSTANT, 1, _LAST_START, 0.4, 0.5),
+    "constant": [(b.CONSTANT, 1, _LAST_START, 1.0, 1.0)],
+    "switch_once": [(b.SWITCH_ONCE, 1, 2 * b.SWITCH_FRAME, 1.0, 1.0)],
+    "switch_many": [(b.SWITCH_MANY, b.SWITCHING_HISTORIES, _LAST_START, 1.0, 1.0)],
+    "sparse": [(b.CONSTANT, 1, _LAST_START, 0.4, 1.0)],
+    "sparser": [(b.CONSTANT, 1, _LAST_START, 0.4, 0.5)],
 }
+# Given one share in five, some agents never learn to follow a wind that keeps turning.
+REGIMES["mixed"] = [regime for (regime,) in REGIMES.values()] + 2 * REGIMES["switch_many"]
 GRID_EPISODES = 240
 _GRID_STRIDE = 77  # shares no factor with 240, so that any first few episodes span the grid
 _QUANTILE_SAMPLE = 61  # puffs
 
 
-def random_episodes(uniform: Callable[..., Tensor], count: int, wind: str, keep: float) -> Tensor:
+def random_episodes(uniform: Uniform, count: int, wind: str, keep: float) -> Tensor:
     """States with a plume and a heading, but no position yet."""
     draws = uniform(7, count)
     regimes = _regime_table(wind, draws.device)
@@ -54,7 +47,7 @@ def random_episodes(uniform: Callable[..., Tensor], count: int, wind: str, keep:
     return state
 
 
-def place_along(state: Tensor, bank: Bank[Tensor], uniform: Callable[..., Tensor]) -> None:
+def place_along(state: Tensor, bank: Bank[Tensor], uniform: Uniform) -> None:
     """Anywhere from 0.5 to 9 m downwind, in a band that is wider than the plume."""
     along, across = uniform(2, len(state))
     history, frame = state[:, m.HISTORY].long(), state[:, m.FRAME].long()
@@ -65,7 +58,7 @@ def place_along(state: Tensor, bank: Bank[Tensor], uniform: Callable[..., Tensor
 
 
 def place_by_quantile(
-    state: Tensor, bank: Bank[Tensor], uniform: Callable[..., Tensor], lowest: float, spread: float
+    state: Tensor, bank: Bank[Tensor], uniform: Uniform, lowest: float, spread: float
 ) -> None:
     """The published rule: scatter round a random quantile of the puffs' x."""
     history, frame = state[:, m.HISTORY, None].long(), state[:, m.FRAME, None].long()
@@ -95,17 +88,17 @@ def grid_episodes(count: int, wind: str, seed: int, device: torch.device) -> Ten
 @lru_cache(maxsize=16)
 def _grid(wind: str, seed: int, device: torch.device) -> Tensor:
     """2 start times × 3 distances × 5 crosswind places × 8 headings."""
-    bank, regimes = plume_bank(seed, True), _regimes(wind)
+    bank, regimes = b.plume_bank(seed, True), REGIMES[wind]
     grid = np.zeros((GRID_EPISODES, m.STATE_SIZE), np.float32)
     grid[:, [m.MIRROR, m.GAIN]] = 1.0
     for episode, (time, distance, place, heading) in enumerate(np.ndindex(2, 3, 5, 8)):
         history, histories, _, keep, diffusion = regimes[episode % len(regimes)]
         history += episode // 8 % histories
-        frame, x = SWITCH_FRAME - 50 + 25 * time, 4.0 + 2.0 * distance
-        puff_x, puff_y, _ = live_puffs(bank, history, frame, keep)
+        frame, x = b.SWITCH_FRAME - 50 + 25 * time, 4.0 + 2.0 * distance
+        puff_x, puff_y, _ = b.live_puffs(bank, history, frame, keep)
         nearby = puff_y[abs(puff_x - x) <= 0.5]
         low, high = nearby.min(), nearby.max()
-        if history == CONSTANT:
+        if history == b.CONSTANT:
             y = (low - 0.5, low, (low + high) / 2, high, high + 0.5)[place]
         else:
             y = low + (high - low) * place / 4
@@ -114,12 +107,6 @@ def _grid(wind: str, seed: int, device: torch.device) -> Tensor:
     return torch.from_numpy(grid).to(device)
 
 
-def _regimes(wind: str) -> list[tuple[int, int, int, float, float]]:
-    # Given one share in five, some agents never learn to follow a wind that keeps turning.
-    mixed = [*REGIMES.values(), *[REGIMES["switch_many"]] * 2]
-    return mixed if wind == "mixed" else [REGIMES[wind]]
-
-
 @lru_cache(maxsize=16)
 def _regime_table(wind: str, device: torch.device) -> Tensor:
-    return torch.tensor(_regimes(wind), dtype=torch.float32, device=device)
+    return torch.tensor(REGIMES[wind], dtype=torch.float32, device=device)

@@ -1,7 +1,6 @@
 """Tracking an odour plume to its source, after Singh et al. (2023)."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Annotated, Literal, Self
 
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from ...drawing import draw_paths, mark_goal
 from ...episodes import proved_task
-from ...task import Axes, Controller, Flight, Start, Step, Task
+from ...task import Axes, Controller, Flight, Start, Step, Task, Uniform
 from . import kernel
 from . import model as m
 from .bank import CONSTANT, PUFF_RADIUS, STEP_SECONDS, Bank, live_puffs, plume_bank, plume_bank_on
@@ -20,10 +19,11 @@ from .reference import SurgeAndCast
 from .starts import GRID_EPISODES, grid_episodes, place_along, place_by_quantile, random_episodes
 
 Wind = Literal["constant", "switch_once", "switch_many", "sparse", "sparser", "mixed"]
+_HALF_TURN = math.pi / STEP_SECONDS  # in one step, as rad/s
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plume(Task, plain_crc=kernel.PLAIN_CRC):
+class Plume(Task):
     """Find the source of an odour. Actions are speed and turn.
 
     The fly senses the wind (forward, left) and the odour. Six traces of the past follow, so that
@@ -35,9 +35,7 @@ class Plume(Task, plain_crc=kernel.PLAIN_CRC):
     wind: Wind = "constant"
     odour_scale: Literal["log", "linear"] = "log"
     max_speed: Annotated[float, Field(ge=0.01, le=10)] = 2.0  # m/s through the air
-    max_turn_rate: Annotated[float, Field(ge=0.01, le=math.pi / STEP_SECONDS)] = (
-        3.125 * math.pi
-    )  # rad/s
+    max_turn_rate: Annotated[float, Field(ge=0.01, le=_HALF_TURN)] = 3.125 * math.pi  # rad/s
     min_puff_fraction: Annotated[float, Field(ge=0, le=1)] = 0.8  # the least kept in training
     start: Literal["along", "quantile", "grid"] = "along"
     min_quantile: Annotated[float, Field(ge=0.1, le=0.8)] = 0.4  # for quantile starts
@@ -49,7 +47,7 @@ class Plume(Task, plain_crc=kernel.PLAIN_CRC):
     observation_shape = (9,)
     step_seconds = STEP_SECONDS
 
-    def starts(self, uniform: Callable[..., Tensor], count: int) -> Start:
+    def starts(self, uniform: Uniform, count: int) -> Start:
         device = uniform(0).device
         bank = self._bank_on(device)
         if self.start == "grid":
@@ -94,17 +92,10 @@ class Plume(Task, plain_crc=kernel.PLAIN_CRC):
         last = flights[0].states[-1]
         history, frame = int(last[m.HISTORY]), int(last[m.FRAME])
         x, y, radius = live_puffs(self._bank(), history, frame, last[m.KEEP], last[m.DIFFUSION])
-        puffs = EllipseCollection(
-            2 * radius,
-            2 * radius,
-            0.0,
-            units="xy",
-            offsets=np.column_stack([x, y * last[m.MIRROR]]),
-            offset_transform=axes.transData,
-            facecolors="#e9a23b",
-            linewidths=0,
-            alpha=(0.9 * (PUFF_RADIUS / radius) ** 1.25).clip(0.02, 1.0),
-        )
+        centres, width = np.column_stack([x, y * last[m.MIRROR]]), 2 * radius
+        puffs = EllipseCollection(width, width, 0.0, units="xy", facecolors="#e9a23b", linewidths=0)
+        opacity = (0.9 * (PUFF_RADIUS / radius) ** 1.25).clip(0.02, 1.0)
+        puffs.set(offsets=centres, offset_transform=axes.transData, alpha=opacity)
         axes.add_collection(puffs)
         draw_paths(axes, flights, lambda states: states[:, [m.X, m.Y]], "found the source", "lost")
         mark_goal(axes, m.HOME_RADIUS, "source")
