@@ -3,16 +3,16 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torchrl.envs import EnvBase
 
 from .base import RawEnv, Rollouts
-from .cluster import RayRollouts
-from .local import local_rollouts
 from .processes import ProcessRollouts
-from .stock import StockRollouts
+from .stock import StockRollouts, local_rollouts
+from .worker import Job
 
 COLLECTORS = ("fast", "sync", "multi_sync", "ray")
 
@@ -38,11 +38,9 @@ def make_collector(
         raise ValueError(f"unknown collector {kind!r}: choose from {', '.join(COLLECTORS)}")
     if ray_address is not None and kind != "ray":
         raise ValueError(f"ray_address needs the ray collector, not {kind}")
-    if not (isinstance(env, EnvBase) or callable(env)):
-        raise ValueError(f"env must be a TorchRL env or a function, not {type(env).__name__}")
-    example = env if isinstance(env, EnvBase) else env()
+    example = env() if callable(env) and not isinstance(env, EnvBase) else env
     if not isinstance(example, EnvBase):
-        raise ValueError(f"the function must build a TorchRL env, not {type(example).__name__}")
+        raise ValueError(f"env must be a TorchRL env or a function for one, not {type(example)}")
     envs = example.batch_size.numel()
     if kind in ("fast", "sync"):
         build = local_rollouts if kind == "fast" else StockRollouts
@@ -60,11 +58,15 @@ def make_collector(
     else:
         # A bound method takes its env along, and a running simulator may not pickle.
         make = partial(getattr(env, "replicate", env.replica), envs // workers)
-    shares = make, policy, _steps(frames_per_batch, envs), envs, workers, worker_context
+    job = Job(make, _steps(frames_per_batch, envs), workers, worker_context)
     if kind == "multi_sync":
-        return ProcessRollouts(*shares)
+        return ProcessRollouts(job, policy, frames_per_batch)
+    if find_spec("ray") is None:
+        raise ValueError("the ray collector needs Ray: pip install 'sparsefly[ray]'")
+    from .cluster import RayRollouts
+
     needs_gpu = getattr(example.device, "type", None) == "cuda"
-    return RayRollouts(*shares, address=ray_address, needs_gpu=needs_gpu)
+    return RayRollouts(job, policy, frames_per_batch, ray_address, needs_gpu)
 
 
 def _steps(frames_per_batch: int, envs: int) -> int:

@@ -1,6 +1,5 @@
 """TorchRL's `RayCollector`, run synchronously on a local Ray or on a cluster."""
 
-import importlib.util
 import logging
 import os
 import signal
@@ -10,11 +9,14 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import ray
 import torch
+from ray.exceptions import ObjectLostError, RayActorError, RayError, RayTaskError
 from tensordict import TensorDictBase
+from torchrl.collectors.distributed import RayCollector
 
 from .pool import WorkerLostError, WorkerRollouts
-from .worker import Update, Worker, unpack
+from .worker import Job, Update, Worker, unpack
 
 _GPU_SHARE = 0.2  # of a worker whose env is on CUDA
 _CLOSING_SECONDS = 5
@@ -23,26 +25,20 @@ _CLOSING_SECONDS = 5
 class RayRollouts(WorkerRollouts):
     """Uses the Ray that this process is connected to, or else `address`, or else starts one."""
 
-    _collector: Any = None
-    _has_connected = False
-
-    def __init__(self, *shares: Any, address: str | None, needs_gpu: bool) -> None:
-        if importlib.util.find_spec("ray") is None:
-            raise ValueError("the ray collector needs Ray: pip install 'sparsefly[ray]'")
-        super().__init__(*shares)
-        self._address = address
+    def __init__(
+        self, job: Job, policy: Any, frames: int, address: str | None, needs_gpu: bool
+    ) -> None:
+        super().__init__(job, policy, frames)
+        self._address, self._has_connected = address, False
         self._resources = {"CPU": 1, "GPU": _GPU_SHARE if needs_gpu else 0}
 
     def close(self) -> None:
         super().close()
         if self._has_connected:
             self._has_connected = False
-            _ray().shutdown()
+            ray.shutdown()
 
     def _start(self, jobs: list[bytes]) -> None:
-        ray = _ray()
-        from torchrl.collectors.distributed import RayCollector
-
         if not ray.is_initialized():
             self._has_connected = True
             _connect(self._address, len(jobs))
@@ -67,7 +63,7 @@ class RayRollouts(WorkerRollouts):
         self._batches = self._collector.iterator()
 
     def _gather(self, update: Update) -> TensorDictBase:
-        ray, workers = _ray(), self._collector.remote_collectors
+        workers = self._collector.remote_collectors
         try:
             stored = ray.put(update)
             busy = {worker.collect.remote(stored): worker for worker in workers}
@@ -79,19 +75,19 @@ class RayRollouts(WorkerRollouts):
                 if not finished:
                     ray.get([w.__ray_ready__.remote() for w in workers if w not in busy.values()])
             return next(self._batches)
-        except (ray.exceptions.RayActorError, ray.exceptions.ObjectLostError) as error:
+        except (RayActorError, ObjectLostError) as error:
             raise WorkerLostError("a collector worker or its Ray node was lost") from error
-        except ray.exceptions.RayTaskError as error:
+        except RayTaskError as error:
             raise error.cause from None
 
     def _stop(self, at_once: bool) -> None:
         collector, self._collector = self._collector, None
-        if collector is None or not _ray().is_initialized():
+        if collector is None or not ray.is_initialized():
             return
         if not at_once:
             closing = [worker.shutdown.remote() for worker in collector.remote_collectors]
-            with suppress(_ray().exceptions.RayError):
-                _ray().get(closing, timeout=_CLOSING_SECONDS)
+            with suppress(RayError):
+                ray.get(closing, timeout=_CLOSING_SECONDS)
         collector.shutdown()
 
 
@@ -119,18 +115,13 @@ class _RayWorker(Worker):
         return True
 
 
-def _ray() -> Any:
-    import ray
-
-    return ray
-
-
 def _connect(address: str | None, workers: int) -> None:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     local = {"address": "local", "num_cpus": workers, "include_dashboard": False}
+    place: dict[str, Any] = {"address": address} if address else local
     on_termination = signal.getsignal(signal.SIGTERM)
     try:
-        _ray().init(**({"address": address} if address else local), logging_level=logging.ERROR)
+        ray.init(**place, logging_level=logging.ERROR)
     except (ConnectionError, ValueError) as error:
         raise ConnectionError(f"can't reach Ray at {address or 'this machine'}: {error}") from None
     finally:

@@ -2,13 +2,12 @@
 
 import warnings
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
-from torchrl.envs import EnvBase
 
 from .base import Rollouts
 from .worker import Job, Update, pack
@@ -25,19 +24,10 @@ class WorkerRollouts(Rollouts):
     them all, and is raised here.
     """
 
-    def __init__(
-        self,
-        make_env: Callable[[int], EnvBase],
-        policy: Any,
-        steps: int,
-        envs: int,
-        workers: int,
-        context: Any,
-    ) -> None:
-        self._make_env, self._policy, self._steps, self._workers = make_env, policy, steps, workers
-        self._frames, self._context = steps * envs, context
+    def __init__(self, job: Job, policy: Any, frames: int) -> None:
+        self._job, self._policy, self._frames = job, policy, frames
         self._cuts: list[Mapping[str, Tensor]] = []
-        self._is_running = False
+        self._collector: Any = None  # TorchRL's, while the workers run
 
     def collect(self) -> TensorDictBase:
         update = Update(_packed(self._policy, "policy"), self._cuts)
@@ -46,14 +36,14 @@ class WorkerRollouts(Rollouts):
             try:
                 batch = self._attempt(update)
             except WorkerLostError as loss:
-                self._abandon()
+                self._stop(at_once=True)
                 warnings.warn(f"{loss}. Starting new workers", RuntimeWarning, stacklevel=2)
                 batch = self._attempt(update)
         except BaseException:
-            self._abandon()
+            self._stop(at_once=True)
             self.close()
             raise
-        batch = batch.reshape(-1, self._steps)
+        batch = batch.reshape(-1, self._job.steps)
         batch.names = [None, "time"]
         return batch.to(next(self._policy.parameters()).device)
 
@@ -61,7 +51,6 @@ class WorkerRollouts(Rollouts):
         self._cuts.append({key: units.cpu() for key, units in kept.items()})
 
     def close(self) -> None:
-        self._is_running = False
         self._stop(at_once=False)
 
     @abstractmethod
@@ -77,19 +66,11 @@ class WorkerRollouts(Rollouts):
         """Stop the workers, if any run. Unless `at_once`, they first close their envs."""
 
     def _attempt(self, update: Update) -> TensorDictBase:
-        if not self._is_running:
-            seeds = torch.randint(2**31, (self._workers,), device="cpu").tolist()
-            jobs = [
-                Job(self._make_env, seed, self._steps, rank, self._workers, self._context)
-                for rank, seed in enumerate(seeds)
-            ]
+        if self._collector is None:
+            seeds = torch.randint(2**31, (self._job.workers,), device="cpu").tolist()
+            jobs = [self._job._replace(rank=rank, seed=seed) for rank, seed in enumerate(seeds)]
             self._start([_packed(job, "env") for job in jobs])
-            self._is_running = True
         return self._gather(update)
-
-    def _abandon(self) -> None:
-        self._is_running = False
-        self._stop(at_once=True)
 
 
 def _packed(value: Any, name: str) -> bytes:

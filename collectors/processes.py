@@ -21,16 +21,15 @@ from .worker import Job, Update, Worker, pack, unpack
 
 
 class ProcessRollouts(WorkerRollouts):
-    _collector: Any = None
-
     def _start(self, jobs: list[bytes]) -> None:
         self._errors, senders = zip(*(multiprocessing.Pipe(False) for _ in jobs), strict=True)
         # As a tensor, a job goes by shared memory. As bytes it could fill the pipe that starts a
         # process, which blocks for ever if that process dies.
         shared = [torch.frombuffer(bytearray(job), dtype=torch.uint8) for job in jobs]
         arguments = [{"job": j, "errors": s} for j, s in zip(shared, senders, strict=True)]
+        others = set(multiprocessing.active_children())
         try:
-            with _killed_on_failure(), _spawning(), _threads_kept():
+            with _spawning(), _threads_kept():
                 self._collector = MultiSyncCollector(
                     [_unpack_job] * len(jobs),  # pyright: ignore[reportArgumentType]
                     create_env_kwargs=arguments,
@@ -42,7 +41,11 @@ class ProcessRollouts(WorkerRollouts):
                 )
                 # Python waits for its children at exit, so they must be told even without `close`.
                 self._finish = util.Finalize(self, _shut_down, (self._collector,), exitpriority=0)
-        except (RuntimeError, OSError) as error:
+        except BaseException as error:
+            # An interrupted start leaves no collector to shut down, only its processes.
+            _kill(set(multiprocessing.active_children()) - others)
+            if not isinstance(error, RuntimeError | OSError):
+                raise
             raise WorkerLostError(
                 "a collector worker died while starting. A script that uses workers must keep its "
                 'own work under `if __name__ == "__main__":`'
@@ -69,11 +72,10 @@ class ProcessRollouts(WorkerRollouts):
 
     def _stop(self, at_once: bool) -> None:
         collector, self._collector = self._collector, None
-        if collector is None:
-            return
-        if at_once:
-            _kill(collector.procs)
-        self._finish()
+        if collector is not None:
+            if at_once:
+                _kill(collector.procs)
+            self._finish()
 
     def _reported_error(self) -> Exception | None:
         for pipe in self._errors:
@@ -130,17 +132,6 @@ def _kill(processes: Iterable[Any]) -> None:
 def _shut_down(collector: Any) -> None:
     with _threads_kept():
         collector.shutdown(raise_on_error=False)
-
-
-@contextmanager
-def _killed_on_failure() -> Generator[None]:
-    """An interrupted start leaves no collector to shut down, only its processes."""
-    others = set(multiprocessing.active_children())
-    try:
-        yield
-    except BaseException:
-        _kill(set(multiprocessing.active_children()) - others)
-        raise
 
 
 @contextmanager

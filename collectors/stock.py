@@ -13,6 +13,14 @@ from torchrl.envs import Compose, EnvBase, InitTracker, TensorDictPrimer, Transf
 from torchrl.modules.utils import get_primers_from_module
 
 from .base import Rollouts, saves_state
+from .fast import FastRollouts
+
+
+def local_rollouts(env: EnvBase, policy: Any, steps: int) -> Rollouts:
+    """The quickest way to collect within one process."""
+    if (obstacle := FastRollouts.obstacle(env, policy)) is None:
+        return FastRollouts(env, policy, steps)
+    return StockRollouts(env, policy, steps, slow_because=obstacle)
 
 
 def prepared(env: EnvBase, policy: Any) -> EnvBase:
@@ -56,8 +64,8 @@ class _Borrowing(Collector):
 class StockRollouts(Rollouts):
     """Runs in this process, on the learner's own module, so there are no weights to send."""
 
-    def __init__(self, env: EnvBase, policy: Any, steps: int) -> None:
-        self._env, self._policy = env, policy
+    def __init__(self, env: Any, policy: Any, steps: int, slow_because: str | None = None) -> None:
+        self._env, self._policy, self.slow_because = env, policy, slow_because
         self._collector: Any = _Borrowing(
             prepared(env, policy),
             policy,

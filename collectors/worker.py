@@ -3,10 +3,9 @@
 import io
 import random
 import traceback
-from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import cloudpickle
 import numpy as np
@@ -16,7 +15,7 @@ from torch import Tensor
 from torchrl.collectors import BaseCollector
 from torchrl.envs import EnvBase
 
-from .local import local_rollouts
+from .stock import local_rollouts
 
 _ERROR_BYTES = 6000  # an error and its traceback must fit in a pipe that nobody is reading yet
 
@@ -25,11 +24,11 @@ class Job(NamedTuple):
     """One worker's share of the collection."""
 
     make_env: Callable[[int], EnvBase]  # takes a seed
-    seed: int
     steps: int
-    rank: int
     workers: int
     context: Callable[[], AbstractContextManager[Any]]  # in which it works
+    rank: int = 0
+    seed: int = 0
 
 
 class Update(NamedTuple):
@@ -85,14 +84,10 @@ class Worker(BaseCollector):
         if env is not None:
             env.close(raise_if_closed=False)
 
-    def set_seed(self, seed: int, static_seed: bool = False) -> int:
-        raise NotImplementedError("a worker's seed comes with its job")
+    def _unsupported(self, *_: Any, **__: Any) -> NoReturn:
+        raise NotImplementedError("a worker's seed comes with its job, and its state is not saved")
 
-    def state_dict(self) -> OrderedDict:
-        raise NotImplementedError("a worker's episodes are not saved")
-
-    def load_state_dict(self, state_dict: OrderedDict) -> None:
-        raise NotImplementedError("a worker's episodes are not saved")
+    set_seed = state_dict = load_state_dict = _unsupported
 
     def _batches(self, job: Job) -> Iterator[TensorDictBase]:
         random.seed(job.seed)

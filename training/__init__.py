@@ -4,14 +4,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .cli import main
-    from .config.experiment import build_trainer, resolve
-    from .evaluation import evaluate
-    from .runs.folder import read_config, read_metrics
-    from .runs.policy_file import load_policy
-    from .runs.run import Run
-    from .tracking.tracker import send_run
-    from .trainer import Trainer
+    from .cli import main as main
+    from .config.experiment import build_trainer as build_trainer
+    from .config.resolve import resolve as resolve
+    from .evaluation import evaluate as evaluate
+    from .runs.folder import read_config as read_config
+    from .runs.folder import read_metrics as read_metrics
+    from .runs.policy_file import load_policy as load_policy
+    from .runs.run import Run as Run
+    from .tracking.tracker import send_run as send_run
+    from .trainer import Trainer as Trainer
 
 # Imported on first use, so that the command line can answer --help without loading torch.
 _MODULES = {
@@ -23,22 +25,11 @@ _MODULES = {
     "main": "cli",
     "read_config": "runs.folder",
     "read_metrics": "runs.folder",
-    "resolve": "config.experiment",
+    "resolve": "config.resolve",
     "send_run": "tracking.tracker",
 }
 
-__all__ = [
-    "Run",
-    "Trainer",
-    "build_trainer",
-    "evaluate",
-    "load_policy",
-    "main",
-    "read_config",
-    "read_metrics",
-    "resolve",
-    "send_run",
-]
+__all__ = list(_MODULES)  # pyright: ignore[reportUnsupportedDunderAll]
 
 
 def __getattr__(name: str) -> Any:

@@ -46,19 +46,16 @@ class EpisodeTracker:
 
 def check_finite(batch: TensorDictBase, env_name: str, frames_before: int) -> None:
     """Raise before the agent can learn from a NaN, so that no weight or checkpoint holds one."""
-    keys = [
-        key for key in ("observation", ("next", "observation"), ("next", "reward")) if key in batch
-    ]
+    watched = ("observation", ("next", "observation"), ("next", "reward"))
+    keys = [key for key in watched if key in batch]
     if math.isfinite(float(sum(batch[key].sum(dtype=torch.float64) for key in keys))):
         return
-    found = []
+    found, copies = [], batch.numel() // batch.shape[-1]
     for key in keys:
-        bad = ~batch[key].isfinite().reshape(
-            -1, batch.shape[-1], batch[key].numel() // batch.numel()
-        )
+        bad = ~batch[key].isfinite().reshape(copies, batch.shape[-1], -1)
         found += [(*place, key) for place in bad.any(-1).T.nonzero()[:1].tolist()]
     step, copy, key = min(found, key=lambda place: place[:2])
-    step += frames_before // (batch.numel() // batch.shape[-1])
+    step += frames_before // copies
     name = key if isinstance(key, str) else key[-1]
     raise FloatingPointError(
         f"{env_name} returned a non-finite {name} in copy {copy}, at that copy's step {step}"

@@ -1,5 +1,6 @@
 """Scores a policy on whole episodes."""
 
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 import torch
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
+from ..agents.checks import Count, checked
 from ..collectors.stock import prepared
 from ..envs.base import BatchedEnv
 from ..envs.fly import FlyEnv
@@ -35,8 +37,9 @@ class Evaluation:
         return None if self.successes is None else float(self.successes.mean())
 
 
+@checked
 def evaluate(
-    policy: Any, env: EnvBase, *, episodes: int | None = None, seed: int = 0
+    policy: Any, env: EnvBase, *, episodes: Count | None = None, seed: int = 0
 ) -> Evaluation:
     """Run the policy's likeliest actions, without changing it.
 
@@ -44,14 +47,9 @@ def evaluate(
     is reset and used itself. Each copy gives the same number of episodes, so that short ones are
     not favoured.
     """
-    if episodes is not None and (type(episodes) is not int or episodes < 1):
-        raise ValueError(f"episodes must be a whole number of at least 1, not {episodes!r}")
     if isinstance(env, BatchedEnv):
-        copy = env.for_evaluation(episodes, seed)
-        try:
+        with closing(env.for_evaluation(episodes, seed)) as copy:
             return _one_episode_each(policy, copy)
-        finally:
-            copy.close()
     env.set_seed(seed)
     rounds = -(-(episodes or _OTHER_ENVS_EPISODES) // env.batch_size.numel())
     parts = [_one_episode_each(policy, env) for _ in range(rounds)]

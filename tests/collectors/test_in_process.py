@@ -196,7 +196,7 @@ def test_the_callers_env_stays_open_and_an_error_is_not_the_end(kind, tmp_path):
         ({"kind": "multi_sync", "workers": 3}, "evenly among 3"),
         ({"ray_address": "127.0.0.1:6379"}, "needs the ray collector"),
         ({"env": "plume"}, "TorchRL env or a function"),
-        ({"env": dict}, "must build a TorchRL env"),
+        ({"env": dict}, "TorchRL env or a function for one, not <class 'dict'>"),
     ],
 )
 def test_bad_settings_are_refused(options, message):

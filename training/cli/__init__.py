@@ -1,9 +1,9 @@
 """The `sparsefly` command. Torch is imported only once the arguments have been read."""
 
-import argparse
 import os
 import sys
-from collections.abc import Callable, Sequence
+from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
+from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import version
 
@@ -33,12 +33,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print("Interrupted.", file=sys.stderr)
         return INTERRUPTED
     except Exception as error:
-        if options.traceback:
-            raise
-        return report(error)
+        return report(error, options.traceback)
 
 
-def _parse(arguments: list[str]) -> tuple[str, argparse.Namespace]:
+def _parse(arguments: list[str]) -> tuple[str, Namespace]:
     summaries = {name: str(add.__doc__) for name, add in _COMMANDS.items()}
     parser = _parser("sparsefly", "Sparse and recurrent policy-gradient agents on TorchRL.")
     parser.epilog = f"{_listing('commands', summaries)}\n\n{_choices()}"
@@ -52,11 +50,9 @@ def _parse(arguments: list[str]) -> tuple[str, argparse.Namespace]:
     return command, parser.parse_intermixed_args(arguments[1:])
 
 
-def _parser(name: str, description: str) -> argparse.ArgumentParser:
-    formatter = argparse.RawDescriptionHelpFormatter
-    return argparse.ArgumentParser(
-        name, None, description, formatter_class=formatter, allow_abbrev=False
-    )
+def _parser(name: str, description: str) -> ArgumentParser:
+    formatter = RawDescriptionHelpFormatter
+    return ArgumentParser(name, None, description, formatter_class=formatter, allow_abbrev=False)
 
 
 def _choices() -> str:
@@ -71,7 +67,7 @@ def _listing(title: str, entries: dict[str, str]) -> str:
     return "\n".join([f"{title}:", *(f"  {name:18}{text}" for name, text in entries.items())])
 
 
-def _train(parser: argparse.ArgumentParser) -> None:
+def _train(parser: ArgumentParser) -> None:
     """Train an agent on a task."""
     add, parser.epilog = parser.add_argument, _choices()
     add("overrides", nargs="*", metavar="key=value", help="a preset, a setting or config=FILE")
@@ -81,7 +77,7 @@ def _train(parser: argparse.ArgumentParser) -> None:
     add("-cd", "--config-dir", "--config-path", metavar="DIR", help="where to find NAME")
 
 
-def _evaluate(parser: argparse.ArgumentParser) -> None:
+def _evaluate(parser: ArgumentParser) -> None:
     """Score a run's policy, with confidence intervals."""
     add = parser.add_argument
     add("run_dir", type=user_path, help="the folder of a run")
@@ -100,7 +96,7 @@ def _evaluate(parser: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="print JSON in place of the table")
 
 
-def _export(parser: argparse.ArgumentParser) -> None:
+def _export(parser: ArgumentParser) -> None:
     """Write a run's policy as files that run without sparsefly."""
     add = parser.add_argument
     add("run_dir", type=user_path, help="the folder of a run")
@@ -108,7 +104,7 @@ def _export(parser: argparse.ArgumentParser) -> None:
     add("--output", type=user_path, metavar="DIR", help="by default RUN_DIR/export")
 
 
-def _compare(parser: argparse.ArgumentParser) -> None:
+def _compare(parser: ArgumentParser) -> None:
     """Compare runs, grouped by config, over their seeds."""
     add = parser.add_argument
     add("folders", type=user_path, nargs="+", metavar="DIR", help="runs, or folders that hold runs")
@@ -117,9 +113,4 @@ def _compare(parser: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="print JSON in place of the table")
 
 
-_COMMANDS: dict[str, Callable[[argparse.ArgumentParser], None]] = {
-    "train": _train,
-    "evaluate": _evaluate,
-    "export": _export,
-    "compare": _compare,
-}
+_COMMANDS = {"train": _train, "evaluate": _evaluate, "export": _export, "compare": _compare}

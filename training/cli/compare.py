@@ -1,7 +1,6 @@
 """`sparsefly compare`: runs grouped by config, and summarised over their seeds."""
 
 import json
-import os
 import sys
 from argparse import Namespace
 from collections import defaultdict
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..config.files import Flat, flatten, is_incidental
-from ..config.values import did_you_mean
+from ..config.values import choice_of, convert
 from ..runs.folder import RECORD, SUMMARY, read_config, read_json, read_metrics
 from .compare_plot import Curve, plot_comparison
 from .intervals import bootstrap, interquartile_mean
@@ -26,15 +25,15 @@ class Result(NamedTuple):
     folder: Path
     settings: Flat
     seed: Any
-    summary: dict[str, Any]
+    scores: dict[str, float]  # the numbers in its summary
 
 
 def main(options: Namespace) -> int:
     if options.plot is not None and options.plot.suffix.lower() not in (".png", ".pdf", ".svg"):
         raise ValueError(f"--plot needs a name that ends in .png, .pdf or .svg, not {options.plot}")
     metric = options.metric
-    groups = group_by_config(_with_metric(list(_finished(options.folders)), metric))
-    scores = {name: np.array([r.summary[metric] for r in runs]) for name, runs in groups.items()}
+    groups = group_by_config(list(_finished(options.folders)), metric)
+    scores = {name: np.array([r.scores[metric] for r in runs]) for name, runs in groups.items()}
     estimates = {name: bootstrap(each, interquartile_mean) for name, each in scores.items()}
     if options.json:
         rows = [
@@ -51,23 +50,27 @@ def main(options: Namespace) -> int:
     if options.plot is not None:
         followed = "success" if metric == "eval_success" else "episode_return"
         curves = {name: [_curve(run, followed) for run in runs] for name, runs in groups.items()}
-        path = options.plot
-        path.parent.mkdir(parents=True, exist_ok=True)
-        plot_comparison(scores, estimates, metric, curves, followed).savefig(path)
+        options.plot.parent.mkdir(parents=True, exist_ok=True)
+        plot_comparison(scores, estimates, metric, curves, followed).savefig(options.plot)
         if not options.json:
-            print(f"Wrote {path}")
+            print(f"Wrote {options.plot}")
     return 0
 
 
-def group_by_config(results: Sequence[Result]) -> dict[str, list[Result]]:
-    """Each group is named by as few settings as tell it from the others."""
+def group_by_config(results: Sequence[Result], metric: str) -> dict[str, list[Result]]:
+    """The runs that have `metric`. A group is named by as few settings as tell it apart."""
+    if not results:
+        raise ValueError("none of these runs has finished")
+    convert("--metric", metric, choice_of({key: None for run in results for key in run.scores}))
     groups: dict[str, list[Result]] = defaultdict(list)
-    for result in results:
-        twins = groups[repr(sorted(result.settings.items()))]
-        if result.seed is not None and any(twin.seed == result.seed for twin in twins):
-            _skip(result.folder, f"another run has the same settings and seed {result.seed}")
+    for run in results:
+        same = repr(sorted(run.settings.items()))
+        if metric not in run.scores:
+            _skip(run.folder, f"it has no {metric}")
+        elif run.seed is not None and any(twin.seed == run.seed for twin in groups[same]):
+            _skip(run.folder, f"another run has the same settings and seed {run.seed}")
         else:
-            twins.append(result)
+            groups[same].append(run)
     configs = [runs[0].settings for runs in groups.values()]
     keys = list(dict.fromkeys([*_NAMING_KEYS, *(key for config in configs for key in config)]))
 
@@ -78,12 +81,8 @@ def group_by_config(results: Sequence[Result]) -> dict[str, list[Result]]:
     for key in keys:
         if count([*named, key]) > count(named):
             named.append(key)
-    labels = [
-        " ".join(
-            f"{k.removesuffix('.name')}={config[k]}" for k in named or _NAMING_KEYS if k in config
-        )
-        for config in configs
-    ]
+    shown = {key: key.removesuffix(".name") for key in named or _NAMING_KEYS}
+    labels = [" ".join(f"{shown[k]}={c[k]}" for k in shown if k in c) for c in configs]
     return {
         f"{label} #{index}" if labels.count(label) > 1 else label or "(no settings)": runs
         for index, (label, runs) in enumerate(zip(labels, groups.values(), strict=True))
@@ -91,7 +90,11 @@ def group_by_config(results: Sequence[Result]) -> dict[str, list[Result]]:
 
 
 def _finished(folders: Sequence[Path]) -> Iterator[Result]:
-    found = {run.resolve(): run for folder in folders for run in _runs_in(folder)}
+    found = {}
+    for folder in folders:
+        if not (records := sorted(folder.rglob(RECORD))):
+            raise FileNotFoundError(f"{folder} holds no run")
+        found |= {record.parent.resolve(): record.parent for record in records}
     for folder in found.values():
         try:
             config, summary = flatten(read_config(folder)), read_json(folder / SUMMARY)
@@ -102,30 +105,8 @@ def _finished(folders: Sequence[Path]) -> Iterator[Result]:
             _skip(folder, f"its status is {status}")
             continue
         settings = {k: v for k, v in config.items() if k != "seed" and not is_incidental(k)}
-        yield Result(folder, settings, config.get("seed"), summary)
-
-
-def _runs_in(folder: Path) -> list[Path]:
-    runs = sorted(Path(place) for place, _, names in os.walk(folder) if RECORD in names)
-    if not runs:
-        raise FileNotFoundError(f"{folder} holds no run")
-    return runs
-
-
-def _with_metric(results: list[Result], metric: str) -> list[Result]:
-    if not results:
-        raise ValueError("none of these runs has finished")
-    numbers = [[k for k, v in run.summary.items() if type(v) in (int, float)] for run in results]
-    if metric not in (valid := dict.fromkeys(key for keys in numbers for key in keys)):
-        hint = did_you_mean(metric, valid)
-        raise ValueError(f"no run has a {metric!r}: choose from {', '.join(valid)}{hint}")
-    kept = []
-    for result, keys in zip(results, numbers, strict=True):
-        if metric in keys:
-            kept.append(result)
-        else:
-            _skip(result.folder, f"it has no {metric}")
-    return kept
+        scores = {key: value for key, value in summary.items() if type(value) in (int, float)}
+        yield Result(folder, settings, config.get("seed"), scores)
 
 
 def _curve(result: Result, name: str) -> Curve:

@@ -1,14 +1,14 @@
 """Draws groups of runs side by side: their learning curves and their final scores."""
 
 from itertools import cycle, product
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
 
+from ..runs.plots import binned, stacked_panels
 from .intervals import Estimate, bootstrap_bounds, interquartile_mean
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 _POINTS = 50
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#30343b")
@@ -26,13 +26,9 @@ def aligned(curves: list[Curve]) -> tuple[np.ndarray, np.ndarray]:
     """Frames [point] and values [run, point], over the frames that every run has covered."""
     first, last = max(c.frames[0] for c in curves), min(c.frames[-1] for c in curves)
     grid = np.linspace(first, max(first, last), _POINTS)
-    rows = []
-    for frames, values, episodes in curves:
-        # Neighbours are averaged first, or a long run's curve would be a sample of its noise.
-        starts = np.arange(0, len(frames), -(-len(frames) // _POINTS))
-        x, y, total = (np.add.reduceat(z * episodes, starts) for z in (frames, values, 1))
-        rows.append(np.interp(grid, x / total, y / total))
-    return grid, np.array(rows)
+    # Neighbours are averaged first, or a long run's curve would be a sample of its noise.
+    smooth = ([binned(z, c.episodes, _POINTS) for z in (c.frames, c.values)] for c in curves)
+    return grid, np.array([np.interp(grid, frames, values) for frames, values in smooth])
 
 
 def plot_comparison(
@@ -41,13 +37,9 @@ def plot_comparison(
     metric: str,
     curves: dict[str, list[Curve]],
     followed: str,
-) -> "Figure":
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import EngFormatter
-
+) -> Figure:
     height = 0.6 + 0.3 * len(scores)
-    figure = Figure(figsize=(9.0, 4.0 + height), dpi=120, layout="constrained")
-    learning, final = figure.subplots(2, height_ratios=(3.2, height))
+    figure, (learning, final) = stacked_panels(9.0, 4.0 + height, 2, height_ratios=(3.2, height))
     styles = cycle(product(("-", "--", ":"), _COLOURS))
     for row, (name, (dashes, colour)) in enumerate(zip(scores, styles, strict=False)):
         if known := [curve for curve in curves[name] if len(curve.frames)]:
@@ -67,7 +59,4 @@ def plot_comparison(
     final.set_yticks(range(len(scores)), list(scores), parse_math=False)
     final.set_ylim(len(scores) - 0.5, -0.5)
     final.set_xlabel(f"{metric} (a tick for each run)", parse_math=False)
-    for axes in (learning, final):
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.grid(alpha=0.25)
     return figure

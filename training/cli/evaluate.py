@@ -8,18 +8,18 @@ from typing import Any
 import numpy as np
 
 from ...agents.connectome import lesion, lesioned_ids, random_lesion
-from ...agents.networks.build import action_head, observation_shape
+from ...agents.networks.build import action_head
 from ...envs.base import BatchedEnv
 from ...envs.fly import FlyEnv
 from ..config.experiment import build_env
-from ..config.memory import check_needs, evaluation_bytes
+from ..config.memory import check_memory, evaluation_bytes
 from ..config.overrides import requested
 from ..config.resolve import Config, saved_config
 from ..config.settings import Seed
 from ..config.values import convert
 from ..evaluation import Evaluation, evaluate
 from ..runs.policy_file import load_policy
-from .film import film_flight, film_gym
+from .film import film_gym, film_median_flight
 from .intervals import Estimate, bootstrap, proportion
 from .tables import format_table
 
@@ -33,8 +33,8 @@ def main(options: Namespace) -> int:
     config = _config(options)
     with closing(build_env(config, num_envs=1)) as env:
         policy = load_policy(options.run_dir, device=env.device or "cpu")
-        _check_fit(policy, env)
-        check_needs(evaluation_bytes(options.episodes or 0, env), env)
+        _check_actions(policy, env)
+        check_memory(evaluation_bytes(options.episodes or 0, env), env)
         results = {
             name: [evaluate(p, env, episodes=options.episodes, seed=options.seed) for p in policies]
             for name, policies in _conditions(policy, options.lesion, options.seed).items()
@@ -42,7 +42,12 @@ def main(options: Namespace) -> int:
         scores = {name: _scores(evaluations) for name, evaluations in results.items()}
         print(_as_json(scores) if options.json else _as_table(scores))
         if options.gif is not None:
-            _film(policy, env, config, results["policy"][0], options)
+            if isinstance(env, FlyEnv):
+                film_median_flight(env.task.for_evaluation(), results["policy"][0], options.gif)
+            else:
+                film_gym(policy, config["env"], options.seed, options.gif)
+            if not options.json:
+                print(f"Wrote {options.gif}")
     return 0
 
 
@@ -57,18 +62,14 @@ def _config(options: Namespace) -> Config:
     return saved_config(options.run_dir, {"device": "auto"} | asked)
 
 
-def _check_fit(policy: Any, env: BatchedEnv) -> None:
-    network, (family, size) = policy.network, action_head(env)
-    if (shape := observation_shape(env)) != network.observation_shape:
+def _check_actions(policy: Any, env: BatchedEnv) -> None:
+    """The network itself refuses other observations."""
+    outputs, _ = policy.network(env.observation_spec["observation"].zero().unsqueeze(0))
+    own, (head, size) = outputs.shape[-1] // len(policy.head.keys), action_head(env)
+    if (policy.head.name, own) != (head.name, size):
         raise ValueError(
-            f"the policy takes observations of shape {network.observation_shape}, not {shape}"
-        )
-    outputs, _ = network(env.observation_spec["observation"].zero().unsqueeze(0))
-    own = outputs.shape[-1] // len(policy.family.keys)
-    if (policy.family.name, own) != (family.name, size):
-        raise ValueError(
-            f"the policy's actions are {policy.family.name} of size {own}, and this env's are "
-            f"{family.name} of size {size}"
+            f"the policy's actions are {policy.head.name} of size {own}, and this env's are "
+            f"{head.name} of size {size}"
         )
 
 
@@ -113,16 +114,3 @@ def _as_json(scores: dict[str, dict[str, Any]]) -> str:
         for name, row in scores.items()
     }
     return json.dumps(plain, indent=2)
-
-
-def _film(
-    policy: Any, env: BatchedEnv, config: Config, result: Evaluation, options: Namespace
-) -> None:
-    path = options.gif
-    if isinstance(env, FlyEnv):
-        median = np.argsort(result.returns, kind="stable")[len(result.returns) // 2]
-        film_flight(env.task.for_evaluation(), result.flights[median], path)
-    else:
-        film_gym(policy, config["env"]["id"], config["env"].get("kwargs", {}), options.seed, path)
-    if not options.json:
-        print(f"Wrote {path}")

@@ -4,8 +4,7 @@ import io
 import logging
 import warnings
 from argparse import Namespace
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from typing import Any
 
@@ -28,12 +27,12 @@ class _PolicyStep(nn.Module):
 
     def __init__(self, actor: Actor) -> None:
         super().__init__()
-        self.network, self.family = actor.network, actor.family
+        self.network, self.head = actor.network, actor.head
 
     def forward(self, observation: Tensor, *state: Tensor) -> tuple[Tensor, ...]:
         named = dict(zip(self.network.state_shapes, state, strict=True))
         outputs, following = self.network(observation.unsqueeze(0), named)
-        return self.family.act(outputs[0], deterministic=True), *(following[key] for key in named)
+        return self.head.act(outputs[0], deterministic=True), *(following[key] for key in named)
 
 
 def main(options: Namespace) -> int:
@@ -43,20 +42,20 @@ def main(options: Namespace) -> int:
     actor = load_policy(options.run_dir)
     folder = options.output or options.run_dir / "export"
     folder.mkdir(parents=True, exist_ok=True)
-    program = _trace(actor)
+    program, state = _trace(actor), actor.network.state_shapes
+    shapes = {"observation": actor.network.observation_shape, **state}
+    outputs = ["action", *(f"next_{key}" for key in state)]
     for name in formats:
         file_name, convert = _FORMATS[name]
-        content, step = convert(program, _names(actor))
+        # The exporters remark on their own internals, and the result is checked anyway.
+        with warnings.catch_warnings(action="ignore"):
+            content, step = convert(program, list(shapes), outputs)
         if not (error := largest_error(actor, step)) < _TOLERANCE:
             raise ValueError(f"{file_name} was not written: it is off by up to {error:.2g}")
         (folder / file_name).write_bytes(content)
         print(f"Wrote {folder / file_name}, which matches the policy to {error:.1g}")
-    shapes = [actor.network.observation_shape, *actor.network.state_shapes.values()]
-    inputs, outputs = _names(actor)
-    sizes = (", ".join(["batch", *map(str, shape)]) for shape in shapes)
-    print(
-        "Inputs: ", ", ".join(f"{name} [{size}]" for name, size in zip(inputs, sizes, strict=True))
-    )
+    sizes = {name: ", ".join(["batch", *map(str, shape)]) for name, shape in shapes.items()}
+    print("Inputs: ", ", ".join(f"{name} [{size}]" for name, size in sizes.items()))
     print("Outputs:", ", ".join(outputs))
     return 0
 
@@ -79,11 +78,6 @@ def largest_error(actor: Actor, step: Step) -> float:
     return float(torch.stack(errors).max())
 
 
-def _names(actor: Actor) -> tuple[list[str], list[str]]:
-    state = list(actor.network.state_shapes)
-    return ["observation", *state], ["action", *(f"next_{key}" for key in state)]
-
-
 def _trace(actor: Actor) -> torch.export.ExportedProgram:
     # With a batch of one, the tracer would take the size for a constant.
     example = (torch.zeros(2, *actor.network.observation_shape), *actor.initial_state(2).values())
@@ -95,21 +89,16 @@ def _trace(actor: Actor) -> torch.export.ExportedProgram:
     return torch.export.export(step, example, dynamic_shapes=shapes)
 
 
-def _as_torch(program: Any, names: tuple[list[str], list[str]]) -> tuple[bytes, Step]:
+def _as_torch(program: Any, inputs: list[str], outputs: list[str]) -> tuple[bytes, Step]:
     torch.export.save(program, buffer := io.BytesIO())
-    content = buffer.getvalue()
-    with _quietly():
-        return content, torch.export.load(io.BytesIO(content)).module()
+    return buffer.getvalue(), torch.export.load(io.BytesIO(buffer.getvalue())).module()
 
 
-def _as_onnx(program: Any, names: tuple[list[str], list[str]]) -> tuple[bytes, Step]:
+def _as_onnx(program: Any, inputs: list[str], outputs: list[str]) -> tuple[bytes, Step]:
     import onnxruntime
 
-    inputs, outputs = names
-    with _quietly():
-        model: Any = torch.onnx.export(
-            program, input_names=inputs, output_names=outputs, verbose=False
-        )
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    model: Any = torch.onnx.export(program, input_names=inputs, output_names=outputs, verbose=False)
     content = model.model_proto.SerializeToString()
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
 
@@ -118,19 +107,6 @@ def _as_onnx(program: Any, names: tuple[list[str], list[str]]) -> tuple[bytes, S
         return [torch.as_tensor(array) for array in session.run(outputs, feed)]
 
     return content, step
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """The exporters remark on their own internals, and the result is checked anyway."""
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logger.setLevel(level)
 
 
 _FORMATS = {"torch": ("policy.pt2", _as_torch), "onnx": ("policy.onnx", _as_onnx)}

@@ -7,13 +7,13 @@ FAILED, INTERRUPTED = 1, 130
 _EXPECTED = (ValueError, OSError, FloatingPointError, MemoryError, ImportError)
 
 
-def report(error: Exception) -> int:
+def report(error: Exception, traceback: bool) -> int:
     """Print the cause, and give the exit status. A bug is raised again, to keep its traceback."""
     notes, message = getattr(error, "__notes__", []), str(error) or type(error).__name__
+    if traceback or not (notes or isinstance(error, _EXPECTED)):
+        raise error
     if notes:  # the trainer's, on an error in an env or a worker
         message = f"{type(error).__name__}: {error}\n{'; '.join(notes)}. Add --traceback for more"
-    elif not isinstance(error, _EXPECTED):
-        raise error
     elif isinstance(error, OSError) and error.strerror:
         message = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
     print(f"Error: {message}", file=sys.stderr)

@@ -12,13 +12,15 @@ from PIL import Image
 
 from ...envs.drawing import render_frame
 from ...envs.task import Flight, Task
+from ..evaluation import Evaluation
 
 _MOST_FRAMES = 50  # of a flight, as each takes a plot
 _LONGEST_GYM_FILM = 500  # steps
 _SHORTEST_FRAME, _LAST_FRAME = 0.04, 1.5  # seconds
 
 
-def film_flight(task: Task, flight: Flight, path: Path) -> None:
+def film_median_flight(task: Task, result: Evaluation, path: Path) -> None:
+    flight = result.flights[np.argsort(result.returns, kind="stable")[len(result.returns) // 2]]
     count = len(flight.states)
     stride = -(-count // _MOST_FRAMES)
     so_far = [Flight(flight.states[:end], False) for end in range(1, count, stride)]
@@ -26,11 +28,11 @@ def film_flight(task: Task, flight: Flight, path: Path) -> None:
     _write_gif(frames, stride * task.step_seconds, path)
 
 
-@torch.no_grad()
-def film_gym(actor: Any, id: str, settings: dict[str, Any], seed: int, path: Path) -> None:
-    """The start of an episode, as the task itself draws it."""
+def film_gym(actor: Any, config: dict[str, Any], seed: int, path: Path) -> None:
+    """The start of an episode, as the task in the env's `config` itself draws it."""
+    id, settings = config["id"], config.get("kwargs", {}) | {"render_mode": "rgb_array"}
     try:
-        with closing(gym.make(id, **{**settings, "render_mode": "rgb_array"})) as env:
+        with closing(gym.make(id, **settings)) as env:
             frames, seconds = _gym_frames(actor, env, seed), 1 / env.metadata.get("render_fps", 25)
     except (gym.error.Error, NotImplementedError, TypeError) as error:
         raise ValueError(f"Gymnasium can't draw {id}: {str(error) or 'no render'}") from None

@@ -16,18 +16,17 @@ _FORMAT = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} frames{postfix}, {remai
 _SECONDS_BETWEEN_LINES = 10.0
 
 
-def show_progress(
-    iterations: Iterable[Stats], done: int, total: int, label: str | None = None
-) -> None:
+def show_progress(iterations: Iterable[Stats], done: int, total: int, label: str | None) -> None:
     """Redraw one line on a terminal. A log, or a job with a `label`, gets a line now and then."""
     is_live = label is None and sys.stderr.isatty()
-    started, printed, line, latest = time.monotonic(), -math.inf, "", None
+    started, printed, line, mean = time.monotonic(), -math.inf, "", "-"
     options = {"unit_scale": True, "bar_format": _FORMAT, "initial": done}
     bar = tqdm(total=total, disable=not is_live, dynamic_ncols=True, smoothing=0.1, **options)
     with bar:
         for stats in iterations:
-            latest = stats if stats.episodes else latest
-            figures, frames = _figures(stats, latest), min(stats.frames, total)
+            mean = f"{stats.episode_return:.4g}" if stats.episodes else mean
+            frames, speed = min(stats.frames, total), tqdm.format_sizeof(stats.frames_per_second)
+            figures = f"return {mean}, sparsity {stats.actor_sparsity:.2f}, {speed}/s"
             if is_live:
                 bar.set_postfix_str(figures, refresh=False)
                 bar.update(frames - bar.n)
@@ -35,14 +34,14 @@ def show_progress(
             seconds = time.monotonic() - started
             line = tqdm.format_meter(frames, total, seconds, ascii=True, postfix=figures, **options)
             if seconds - printed >= _SECONDS_BETWEEN_LINES:
-                _print(label, line)
+                print(prefix(label) + line, file=sys.stderr)
                 printed, line = seconds, ""
     if line:
-        _print(label, line)
+        print(prefix(label) + line, file=sys.stderr)
 
 
 @contextmanager
-def log_above_bar(label: str | None = None) -> Iterator[None]:
+def log_above_bar(label: str | None) -> Iterator[None]:
     """Show the run's log from INFO up, which is the level that names the backend."""
     log, handler = logging.getLogger("sparsefly"), logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(job)s%(message)s", defaults={"job": prefix(label)}))
@@ -55,17 +54,6 @@ def log_above_bar(label: str | None = None) -> Iterator[None]:
     finally:
         log.removeHandler(handler)
         log.setLevel(level)
-
-
-def _figures(stats: Stats, with_episodes: Stats | None) -> str:
-    """`with_episodes` is the latest iteration in which an episode ended."""
-    mean = "-" if with_episodes is None else f"{with_episodes.episode_return:.4g}"
-    speed = tqdm.format_sizeof(stats.frames_per_second)
-    return f"return {mean}, sparsity {stats.actor_sparsity:.2f}, {speed}/s"
-
-
-def _print(label: str | None, line: str) -> None:
-    print(prefix(label) + line, file=sys.stderr, flush=True)
 
 
 def prefix(label: str | None) -> str:

@@ -1,8 +1,7 @@
 """Expands `key=a,b` overrides into jobs, and hands them to one of Hydra's launchers."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
-from itertools import product
+from itertools import islice, product
 from pathlib import Path
 from typing import Any
 
@@ -41,15 +40,11 @@ def launch(jobs: Sequence[Callable[[], int]], folder: Path, launcher: Sequence[s
     try:
         with initialize_config_module("sparsefly.configs", version_base="1.3"):
             hydra: Any = GlobalHydra.instance().hydra
-            batches = hydra.multirun(None, partial(_run_job, jobs), overrides)
+            batches = hydra.multirun(None, lambda config: jobs[config.job](), overrides)
     except (HydraException, OmegaConfBaseException) as error:
         cause = str(error).partition("Config search path")[0].strip()
         raise ValueError(f"Hydra can't launch this sweep: {cause}") from None
     return [result.return_value for batch in batches for result in batch]
-
-
-def _run_job(jobs: Sequence[Callable[[], int]], config: Any) -> int:
-    return jobs[config.job]()
 
 
 def _values(key: str, text: str, most: int) -> list[str]:
@@ -61,9 +56,7 @@ def _values(key: str, text: str, most: int) -> list[str]:
         return [text]
     if override.value_type in (ValueType.INTERVAL_SWEEP, ValueType.GLOB_CHOICE_SWEEP):
         raise ValueError(f"{key}={text} can't be swept: list the values, or use range(start,stop)")
-    values = [
-        value for _, value in zip(range(most + 1), override.sweep_string_iterator(), strict=False)
-    ]
+    values = list(islice(override.sweep_string_iterator(), most + 1))
     if not 0 < len(values) <= most:
         raise ValueError(f"with {key}={text}, the sweep must still have 1 to {_MOST_JOBS:,} jobs")
     return values

@@ -5,14 +5,14 @@ import shlex
 import time
 from argparse import Namespace
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from functools import partial
-from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from ...envs.registry import TASKS
-from ..config.experiment import build_trainer
+from ..config.experiment import build_trainer, without
 from ..config.files import user_path
 from ..config.resolve import Config, resolve
 from ..runs.folder import CURVE, FLIGHTS, MASKS, POLICY, config_text
@@ -22,8 +22,6 @@ from .failures import FAILED, report
 from .progress import log_above_bar, prefix, show_progress
 from .sweep import expand, launch
 from .tables import format_table
-
-_RUNS = Path("runs")
 
 
 def main(options: Namespace) -> int:
@@ -47,66 +45,51 @@ def main(options: Namespace) -> int:
         return 0
     if options.multirun:
         return _sweep(configs, launcher, options.traceback)
-    with log_above_bar():
-        _train(configs[""])
+    _train(configs[""])
     return 0
 
 
 def _train(config: Config, label: str | None = None) -> None:
-    trainer, tracking = build_trainer(config), config["tracking"]
-    is_named = config["run_dir"] is not None
-    task = config["env"].get("id") or config["env"]["name"]
-    folder = config["run_dir"] if is_named else _new_folder(f"{config['agent']['name']}-{task}")
-    try:
-        run = Run(
-            trainer,
-            folder,
-            config=_recorded(config),
-            tracking=tracking["enabled"] and (tracking["uri"] or True),
-            experiment=tracking["experiment"],
-            tags=tracking.get("tags"),
-            resume=config["resume"] is not None,
-            checkpoint_seconds=config["checkpoint_seconds"],
-            keep_checkpoints=config["keep_checkpoints"],
-            eval_episodes=config["eval_episodes"],
-        )
-    except BaseException:
-        trainer.env.close()  # pyright: ignore[reportFunctionMemberAccess]
-        if not is_named:
-            Path(folder).rmdir()
-        raise
-    try:
-        with run:
-            total = config["total_frames"]
-            show_progress(run.iterate(total), trainer.frames, total, label)
-    finally:
-        if run.summary:
-            print(_last_lines(run, Path(folder), label), flush=True)
-        trainer.env.close()  # pyright: ignore[reportFunctionMemberAccess]
+    with log_above_bar(label):
+        trainer, tracking, total = build_trainer(config), config["tracking"], config["total_frames"]
+        name = f"{config['agent']['name']}-{config['env'].get('id') or config['env']['name']}"
+        with closing(cast(Any, trainer.env)), _folder(config["run_dir"], name) as folder:
+            run = Run(
+                trainer,
+                folder,
+                config=_recorded(config),
+                tracking=tracking["enabled"] and (tracking["uri"] or True),
+                experiment=tracking["experiment"],
+                tags=tracking.get("tags"),
+                resume=config["resume"] is not None,
+                checkpoint_seconds=config["checkpoint_seconds"],
+                keep_checkpoints=config["keep_checkpoints"],
+                eval_episodes=config["eval_episodes"],
+            )
+            try:
+                with run:
+                    show_progress(run.iterate(total), trainer.frames, total, label)
+            finally:
+                if run.summary:
+                    print(prefix(label) + _last_lines(run, folder), flush=True)
 
 
 def _recorded(config: Config) -> Config:
     """What is saved. Given back as `config=`, it starts a new run."""
     uri = config["tracking"]["uri"]
     tracking = config["tracking"] | {"uri": uri and without_passwords(uri)}
-    return {k: v for k, v in config.items() if k not in ("resume", "run_dir")} | {
-        "tracking": tracking
-    }
+    return without(config, "resume", "run_dir") | {"tracking": tracking}
 
 
-def _last_lines(run: Run, folder: Path, label: str | None) -> str:
+def _last_lines(run: Run, folder: Path) -> str:
     summary = run.summary
     verb = {"finished": "Finished", "failed": "Failed"}.get(summary["status"], "Stopped")
-    heading = (
-        f"{prefix(label)}{verb} after {summary['frames']:,} frames in "
-        f"{summary['seconds']:.1f} s ({summary['frames_per_second']:,.0f} frames/s)"
-    )
+    heading = "after {frames:,} frames in {seconds:.1f} s ({frames_per_second:,.0f} frames/s)"
     rows = []
     if summary["eval_return"] is not None:
-        success = (
-            "" if summary["eval_success"] is None else f", success {summary['eval_success']:.1%}"
-        )
-        score = f"return {summary['eval_return']:.4g}{success}"
+        score = f"return {summary['eval_return']:.4g}"
+        if summary["eval_success"] is not None:
+            score += f", success {summary['eval_success']:.1%}"
         rows.append(["Evaluation", f"{score}, over {summary['eval_episodes']} episodes"])
     weights = f"{summary['actor_active_weights']:,} active weights"
     rows.append(["Actor", f"sparsity {summary['actor_sparsity']:.2f}, {weights}"])
@@ -118,7 +101,7 @@ def _last_lines(run: Run, folder: Path, label: str | None) -> str:
         rows.append(["MLflow", uri if is_served else command])
     if summary["status"] != "finished":
         rows.append(["To go on", shlex.join(["sparsefly", "train", f"resume={folder}"])])
-    return f"{heading}\n{format_table([['', *row] for row in rows])}"
+    return f"{verb} {heading.format_map(summary)}\n{format_table([['', *row] for row in rows])}"
 
 
 def _sweep(configs: dict[str, Config], launcher: list[str], traceback: bool) -> int:
@@ -126,22 +109,18 @@ def _sweep(configs: dict[str, Config], launcher: list[str], traceback: bool) -> 
     is_shared = len(set(named)) == 1 and not any(config["resume"] for config in configs.values())
     if not is_shared and (twice := [name for name, n in Counter(named).items() if n > 1]):
         raise ValueError(f"several jobs would write to {twice[0]}: give the sweep one run_dir")
-    folder = user_path(named[0]) if is_shared and named[0] else _new_folder("sweep")
-    # Hydra's own file is all that a sweep leaves if none of its jobs could start.
-    if folder.exists() and any(each.name != "multirun.yaml" for each in folder.iterdir()):
-        raise FileExistsError(f"{folder} holds other files: choose a new or empty run_dir")
-    jobs = []
-    for label, config in configs.items():
-        if is_shared:
-            config["run_dir"] = str(folder / _file_name(label))
-        if config["resume"] is None:
-            config["tracking"].setdefault("tags", {}).setdefault("sweep", folder.resolve().name)
-        jobs.append(partial(_job, config, label, traceback, dict(TASKS)))
-    try:
+    with _folder(named[0] if is_shared else None, "sweep") as folder:
+        # Hydra's own file is all that a sweep leaves if none of its jobs could start.
+        if folder.exists() and any(each.name != "multirun.yaml" for each in folder.iterdir()):
+            raise FileExistsError(f"{folder} holds other files: choose a new or empty run_dir")
+        jobs = []
+        for label, config in configs.items():
+            if is_shared:
+                config["run_dir"] = str(folder / _file_name(label))
+            if config["resume"] is None:
+                config["tracking"].setdefault("tags", {}).setdefault("sweep", folder.resolve().name)
+            jobs.append(partial(_job, config, label, traceback, dict(TASKS)))
         statuses = launch(jobs, folder, launcher)
-    finally:
-        with suppress(OSError):  # it is empty only if nothing was launched
-            folder.rmdir()
     failed = [label for label, status in zip(configs, statuses, strict=True) if status]
     print(f"{len(jobs) - len(failed)} of {len(jobs)} jobs finished")
     rows = [["", "Failed", label] for label in failed]
@@ -154,24 +133,34 @@ def _job(config: Config, label: str, traceback: bool, tasks: dict[str, Any]) -> 
     """One job's bad setting or fault does not stop the others."""
     TASKS.update(tasks)  # a launcher's process has not run the script that registered them
     try:
-        with log_above_bar(label):
-            _train(config, label)
+        _train(config, label)
     except Exception as error:
-        if traceback:
-            raise
-        return report(error)
+        return report(error, traceback)
     return 0
 
 
-def _new_folder(name: str) -> Path:
+@contextmanager
+def _folder(run_dir: str | None, name: str) -> Iterator[Path]:
+    """`run_dir`, or else a new folder, which stays only if something is written to it."""
+    if run_dir is not None:
+        yield user_path(run_dir)
+        return
+    folder = _new_folder(f"{_file_name(name)}-{time.strftime('%Y%m%d-%H%M%S')}")
+    try:
+        yield folder
+    finally:
+        with suppress(OSError):
+            folder.rmdir()
+
+
+def _new_folder(stem: str, number: int = 1) -> Path:
     """It is made at once, so that runs which start in the same second get one each."""
-    stem = f"{_file_name(name)}-{time.strftime('%Y%m%d-%H%M%S')}"
-    _RUNS.mkdir(exist_ok=True)
-    for number in count(1):
-        with suppress(FileExistsError):
-            (folder := _RUNS / (stem if number == 1 else f"{stem}-{number}")).mkdir()
-            return folder
-    raise AssertionError
+    Path("runs").mkdir(exist_ok=True)
+    folder = Path("runs", stem if number == 1 else f"{stem}-{number}")
+    with suppress(FileExistsError):
+        folder.mkdir()
+        return folder
+    return _new_folder(stem, number + 1)
 
 
 def _file_name(text: str) -> str:

@@ -16,9 +16,9 @@ from ...agents.schedules import Schedule
 from ...envs import make_env
 from ...envs.base import BatchedEnv
 from ..trainer import Trainer
-from .memory import check_memory
+from .memory import check_memory, estimate_bytes
 from .resolve import Config, resolve
-from .settings import ALGORITHMS, PRUNING, TRAINER_KEYS
+from .settings import ALGORITHMS, PRUNING
 
 __all__ = ["build_env", "build_trainer", "resolve"]
 
@@ -27,7 +27,7 @@ def build_trainer(config: Config) -> Trainer:
     if config["threads"] is not None:
         torch.set_num_threads(config["threads"])
     with closing(build_env(config, num_envs=1)) as example:
-        check_memory(config, example)
+        check_memory(estimate_bytes(config, example), example)
     torch.manual_seed(config["seed"])
     env = build_env(config)
     pruning = config["pruning"]
@@ -36,19 +36,20 @@ def build_trainer(config: Config) -> Trainer:
     critic = make_critic(env, sparsity=initial if pruning["critic"] else 0.0, **config["critic"])
     algorithm = ALGORITHMS[config["agent"]["algorithm"]]
     return Trainer(
-        algorithm(actor, critic, **_without(config["agent"], "name", "algorithm")),
+        algorithm(actor, critic, **without(config["agent"], "name", "algorithm")),
         env,
-        **{key: config[key] for key in TRAINER_KEYS if key in config},
+        frames_per_batch=config["frames_per_batch"],
         collector=config["collector"]["kind"],
-        schedules=_build_schedules(config),
+        workers=config["collector"]["workers"],
         ray_address=config["collector"]["address"],
-        **_without(config["collector"], "kind", "address"),
+        schedules=_build_schedules(config),
+        backend=config["backend"],
     )
 
 
 def build_env(config: Config, num_envs: int | None = None) -> BatchedEnv:
     env = config["env"]
-    name, settings = env["name"], _without(env, "name", "num_envs")
+    name, settings = env["name"], without(env, "name", "num_envs")
     if name == "gym":
         name, settings = env["id"], env.get("kwargs", {})
         # For `module:Id`. Unlike `python script.py`, an installed command doesn't look there.
@@ -59,10 +60,10 @@ def build_env(config: Config, num_envs: int | None = None) -> BatchedEnv:
 
 
 def _build_actor(config: Config, env: BatchedEnv, sparsity: float) -> Actor:
-    options = _without(config["actor"], "kind", "execution", "masks")
+    options = without(config["actor"], "kind", "execution", "masks")
     if config["actor"]["kind"] == "connectome":
         wiring = config["connectome"]
-        actor = make_connectome_actor(env, wiring["file"], **_without(wiring, "file"), **options)
+        actor = make_connectome_actor(env, wiring["file"], **without(wiring, "file"), **options)
     else:
         masks = _read_masks(config["actor"]["masks"])
         actor = make_actor(env, sparsity=sparsity, masks=masks, **options)
@@ -86,7 +87,7 @@ def _read_masks(paths: str | list[str | None] | None) -> Any:
 
 
 def _build_schedules(config: Config) -> list[Schedule]:
-    method, options = config["pruning"]["method"], _without(config["pruning"], "method")
+    method, options = config["pruning"]["method"], without(config["pruning"], "method")
     if method == "gradual":
         options["sparsity"] = config["sparsity"]
     schedules = [] if method == "none" else [PRUNING[method](**options)]
@@ -95,5 +96,5 @@ def _build_schedules(config: Config) -> list[Schedule]:
     return schedules
 
 
-def _without(section: Config, *names: str) -> Config:
+def without(section: Config, *names: str) -> Config:
     return {name: value for name, value in section.items() if name not in names}

@@ -17,13 +17,8 @@ _COPIES_OF_WEIGHTS = 4  # the weights, their gradient and Adam's two moments
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
-def check_memory(config: dict[str, Any], example: BatchedEnv) -> None:
-    """`example` is the config's env, with any number of copies."""
-    check_needs(estimate_bytes(config, example), example)
-
-
-def check_needs(needs: dict[str, int], example: BatchedEnv) -> None:
-    """`needs` gives the bytes for each purpose."""
+def check_memory(needs: dict[str, int], example: BatchedEnv) -> None:
+    """`needs` gives the bytes for each purpose. `example` is the env, with any number of copies."""
     device = torch.device(example.device or "cpu")
     if (total := sum(needs.values())) > (limit := memory_of(device)):
         largest = max(needs, key=needs.__getitem__)

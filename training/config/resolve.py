@@ -12,12 +12,13 @@ from ..runs.folder import MLFLOW_LINK, StrPath, read_config
 from .files import INCIDENTAL, OPEN_SECTIONS, Flat, flatten, is_incidental, nest, user_path
 from .overrides import requested
 from .presets import GROUPS, default_presets, preset_settings, presets, tuned_settings
-from .settings import Settings, all_variants, choice_of, settings_for
-from .values import Typed, convert
+from .settings import Settings, all_variants, settings_for
+from .values import Typed, choice_of, convert
 
 Config = dict[str, Any]
 
 _ABBREVIATIONS = {"lr": "learning_rate"}
+_SET_BY_US = {f"env.kwargs.{name}" for name in ("name", "id", "num_envs", "seed", "device")}
 
 
 def resolve(overrides: Sequence[str]) -> Config:
@@ -130,23 +131,14 @@ def _variants_with(key: str, variants: dict[str, str]) -> Iterator[str]:
 
 
 def _check_together(flat: Flat, asked: Flat) -> None:
-    if flat["run_dir"] == "":
-        raise ValueError("run_dir must name a folder")
     user_path(flat["run_dir"] or "")
     if flat["env.name"] == "gym" and not flat["env.id"]:
         raise ValueError("env=gym needs a task, such as env.id=CartPole-v1")
-    if taken := flat.keys() & {
-        f"env.kwargs.{k}" for k in ("name", "id", "num_envs", "seed", "device")
-    }:
+    if taken := flat.keys() & _SET_BY_US:
         raise ValueError(f"{min(taken)} can't be passed on, as sparsefly sets it itself")
-    if (
-        flat["actor.kind"] == "connectome"
-        and flat["sparsity"]
-        and flat["pruning.method"] != "gradual"
-    ):
-        raise ValueError(
-            "a connectome sets its actor's sparsity. To prune it, add pruning.method=gradual"
-        )
+    starts_sparse = flat["sparsity"] and flat["pruning.method"] != "gradual"
+    if starts_sparse and flat["actor.kind"] == "connectome":
+        raise ValueError("a connectome sets the sparsity. To prune it, add pruning.method=gradual")
     idle = [key for key in asked if key.startswith("shrink.")]
     if idle and "shrink.hidden" not in asked and flat["shrink.hidden"] is None:
         raise ValueError(f"{idle[0]} needs the final widths too, such as shrink.hidden=[32,32]")

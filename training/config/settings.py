@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, fields, is_dataclass
 from functools import cache
-from typing import Annotated, Any, Literal, NamedTuple, get_type_hints
+from typing import Annotated, Any, NamedTuple, get_type_hints
 
 from pydantic import Field
 
@@ -21,12 +21,10 @@ from ...agents.schedules import Sparsifying
 from ...envs.registry import TASKS, make_env
 from ..runs.run import Run
 from ..trainer import Trainer
+from .values import choice_of
 
 ALGORITHMS: dict[str, Any] = {"ppo": PPO, "trpo": TRPO, "online_ac": OnlineActorCritic}
 PRUNING: dict[str, Any] = {"none": Sparsifying, "gradual": GradualPruning, "set": SET, "rigl": RigL}
-
-TRAINER_KEYS = ("frames_per_batch", "backend")
-"""The trainer's arguments that are keys at the top level, and not under `collector`."""
 
 Seed = Annotated[Natural, Field(lt=2**63, description="a whole number from 0 to 2**63 - 1")]
 _Unbounded = Annotated[float, Field(allow_inf_nan=True)]
@@ -51,7 +49,7 @@ class _Experiment:
     seed: Seed = 0
     device: _Device = "auto"
     threads: Annotated[Count, Field(le=1024)] | None = None
-    run_dir: str | None = None
+    run_dir: Annotated[str, Field(min_length=1, description="a folder")] | None = None
     resume: str | None = None
 
 
@@ -72,7 +70,8 @@ def settings_for(variants: dict[str, str]) -> Settings:
     sparsity = pruning.pop("sparsity", keywords(make_actor)["sparsity"])
     settings = {
         **keywords(_Experiment),
-        **{key: trainer.pop(key) for key in TRAINER_KEYS if key in trainer},
+        "frames_per_batch": trainer["frames_per_batch"],
+        "backend": trainer["backend"],
         "sparsity": Setting(Sparsity, sparsity.default),
         "agent.name": Setting(str, None),
         **{key: Setting(choice_of(names), names[0]) for key, names in all_variants().items()},
@@ -83,18 +82,14 @@ def settings_for(variants: dict[str, str]) -> Settings:
         **_under("shrink", keywords(UnitPruning)),
         "shrink.hidden": Setting(keywords(UnitPruning)["hidden"].kind | None, None),
         **_env_settings(variants["env.name"]),
-        "collector.kind": trainer.pop("collector"),
-        "collector.address": trainer.pop("ray_address"),
-        **_under("collector", {k: v for k, v in trainer.items() if k != "schedules"}),
+        "collector.kind": trainer["collector"],
+        "collector.address": trainer["ray_address"],
+        "collector.workers": trainer["workers"],
         "tracking.enabled": Setting(bool, run.pop("tracking").default),
         "tracking.uri": Setting(str | None, None),
         "tracking.experiment": run.pop("experiment"),
     }
     return settings | run
-
-
-def choice_of(names: Collection[str]) -> Any:
-    return Literal[tuple(names)]  # pyright: ignore[reportInvalidTypeForm]
 
 
 def keywords(function: Callable[..., Any], *, but: Collection[str] = ()) -> Settings:
@@ -130,9 +125,8 @@ def _actor_settings(kind: str) -> Settings:
 
 def _env_settings(name: str) -> Settings:
     own = {"id": Setting(str | None, None)} if name == "gym" else keywords(TASKS[name])
-    return _under(
-        "env", {"num_envs": Setting(Count, keywords(make_env)["num_envs"].default), **own}
-    )
+    copies = Setting(Count, keywords(make_env)["num_envs"].default)
+    return _under("env", {"num_envs": copies, **own})
 
 
 def _under(section: str, settings: Settings) -> Settings:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -61,16 +61,16 @@ def convert(key: str, value: Any, kind: Any) -> Any:
                 return _absolute(found) if os.PathLike in types else found
     shown = value.text if isinstance(value, Typed) else value
     choices = [str(c) for each in options if get_origin(each) is Literal for c in get_args(each)]
-    hint = did_you_mean(str(shown), choices)
+    close = get_close_matches(str(shown), choices, 1)
+    hint = f". Did you mean {close[0]}?" if close else ""
     if isinstance(shown, str) and "," in shown and not shown.startswith("["):
         hint = ". Put a list in brackets, or add -m to sweep"
     wanted = re.sub("|".join(_WORDS), lambda words: _WORDS[words[0]], in_words(kind))
     raise ValueError(f"{key} must be {wanted}, not {shown!r}{hint}")
 
 
-def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    close = get_close_matches(word, list(choices), 1)
-    return f". Did you mean {close[0]}?" if close else ""
+def choice_of(names: Collection[str]) -> Any:
+    return Literal[tuple(names)]  # pyright: ignore[reportInvalidTypeForm]
 
 
 def _readings(value: Any, types: set[Any]) -> list[Any]:

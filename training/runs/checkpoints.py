@@ -4,7 +4,6 @@ import logging
 import math
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from ..trainer import Trainer
 from .folder import CHECKPOINTS, POLICY, remove_partial_files, write_atomically
@@ -31,9 +30,7 @@ class Checkpoints:
                         "it was not saved"
                     )
         policy = {"policy": policy_state(trainer.agent)}
-        data = encode_state(
-            "checkpoint", {"trainer": trainer.state_dict(), "score": score} | policy
-        )
+        data = encode_state("checkpoint", dict(trainer=trainer.state_dict(), score=score, **policy))
         self._folder.mkdir(exist_ok=True)
         write_atomically(self._folder / f"{trainer.frames:012d}.safetensors", data)
         write_atomically(self._run_folder / POLICY, encode_state("policy", policy))
@@ -55,7 +52,11 @@ class Checkpoints:
                 problems.append(str(error))
                 self._unusable.append(path)
                 continue
-            _load(trainer, state["trainer"], path)
+            try:
+                trainer.load_state_dict(state["trainer"])
+            except (KeyError, RuntimeError, ValueError) as error:
+                cause = " ".join(str(error).split())[:300]
+                raise ValueError(f"{path} is from a trainer with other settings: {cause}") from None
             for problem in problems:
                 _log.warning("%s. Resuming from %s instead", problem, path.name)
             return
@@ -71,11 +72,3 @@ class Checkpoints:
     def _newest_first(self) -> list[Path]:
         found = [path for path in self._folder.glob("*.safetensors") if path.stem.isdecimal()]
         return sorted(found, key=lambda path: int(path.stem), reverse=True)
-
-
-def _load(trainer: Trainer, state: dict[str, Any], path: Path) -> None:
-    try:
-        trainer.load_state_dict(state)
-    except (KeyError, RuntimeError, ValueError) as error:
-        cause = " ".join(str(error).split())[:300]
-        raise ValueError(f"{path} comes from a trainer with other settings: {cause}") from None

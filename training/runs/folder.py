@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -20,46 +20,33 @@ CURVE, FLIGHTS, MASKS = "learning_curve.png", "flights.png", "masks.png"
 _LOCK, _PARTIAL = ".lock", ".partial"
 
 
-class Claim:
+@contextmanager
+def claim(path: Path, resume: bool) -> Iterator[None]:
     """The sole right to write a run into `path`. The system withdraws it if the process dies."""
-
-    def __init__(self, path: Path, resume: bool) -> None:
-        _check_contents(path, resume)
-        self._path = path
-        self._created = [folder for folder in (path, *path.parents) if not folder.exists()]
-        path.mkdir(parents=True, exist_ok=True)
-        self._lock = FileLock(path / _LOCK, timeout=0, thread_local=False)
-        try:
-            self._lock.acquire()
-        except Timeout:
-            raise BlockingIOError(f"{path} is in use by a run that is still going") from None
-        try:
+    _check_contents(path, resume)
+    created = [folder for folder in (path, *path.parents) if not folder.exists()]
+    path.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(path / _LOCK, thread_local=False).acquire(timeout=0)
+    except Timeout:
+        raise BlockingIOError(f"{path} is in use by a run that is still going") from None
+    try:
+        with lock:
             _check_contents(path, resume)  # another run may have come and gone meanwhile
-        except BaseException:
-            self._lock.release()
-            raise
-
-    def release(self) -> None:
-        """A folder in which no run began is left as it was found."""
-        if not self._lock.is_locked:
-            return
-        self._lock.release()
-        if not (self._path / RECORD).exists():
+            yield
+    finally:
+        if not (path / RECORD).exists():  # no run began, so the folder is left as it was found
             with suppress(OSError):
-                (self._path / _LOCK).unlink(missing_ok=True)
-                for folder in self._created:
+                (path / _LOCK).unlink(missing_ok=True)
+                for folder in created:
                     folder.rmdir()
 
 
 def _check_contents(path: Path, resume: bool) -> None:
     if resume:
-        if not (path / RECORD).is_file():
-            raise FileNotFoundError(f"nothing to resume: {path} holds no run")
         read_record(path)
     elif (path / RECORD).exists():
         raise FileExistsError(f"{path} holds another run: resume it, or choose another run_dir")
-    elif path.exists() and not path.is_dir():
-        raise NotADirectoryError(f"{path} is a file: choose a new or empty folder as run_dir")
     elif path.exists() and any(p.name != _LOCK and p.suffix != _PARTIAL for p in path.iterdir()):
         raise FileExistsError(f"{path} holds other files: choose a new or empty folder as run_dir")
 
@@ -106,14 +93,16 @@ def write_json(path: Path, data: Mapping[str, Any]) -> None:
 
 def read_json(path: Path) -> dict[str, Any]:
     """Empty if there is no such file."""
+    return _read_mapping(path, json.loads) if path.exists() else {}
+
+
+def _read_mapping(path: Path, parse: Callable[[bytes], Any]) -> dict[str, Any]:
     try:
-        data = json.loads(path.read_bytes())
-    except FileNotFoundError:
-        return {}
-    except ValueError as error:
-        raise ValueError(f"{path} is damaged: {error}") from None
+        data = parse(path.read_bytes())
+    except (ValueError, yaml.YAMLError) as error:
+        raise ValueError(f"{path} is damaged: {' '.join(str(error).split())}") from None
     if not isinstance(data, dict):
-        raise ValueError(f"{path} is damaged: it holds no JSON object")
+        raise ValueError(f"{path} is damaged: it holds no mapping")
     return data
 
 
@@ -155,14 +144,7 @@ def config_text(config: Mapping[str, Any]) -> str:
 def read_config(run_dir: StrPath) -> dict[str, Any]:
     """The settings of the run in `run_dir`. Empty if it was given none."""
     read_record(run_dir)
-    path = Path(run_dir).expanduser() / CONFIG
-    try:
-        config = yaml.safe_load(path.read_bytes())
-    except yaml.YAMLError as error:
-        raise ValueError(f"{path} is damaged: {' '.join(str(error).split())}") from None
-    if not isinstance(config, dict):
-        raise ValueError(f"{path} is damaged: it holds no mapping")
-    return config
+    return _read_mapping(Path(run_dir).expanduser() / CONFIG, yaml.safe_load)
 
 
 def append_metrics(folder: Path, row: Mapping[str, Any], start: int | None = None) -> int:

@@ -1,36 +1,39 @@
-"""The pictures in a run's folder. Matplotlib is imported on first use, and pyplot never."""
+"""The pictures in a run's folder. Pyplot is never imported."""
 
 import io
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 import torch
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, MaxNLocator
 from torch import nn
 
 from ...agents.masks.layers import masked_weights
 from ...agents.surgery.chain import network_of
-from .folder import scan_metrics, write_atomically
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+from ...envs.drawing import plot_flights
+from ...envs.fly import FlyEnv
+from ..evaluation import Evaluation
+from .folder import CURVE, FLIGHTS, MASKS, scan_metrics, write_atomically
 
 _CURVES = {"episode_return": "episode return", "success": "success", "actor_sparsity": "sparsity"}
 _COLOUR, _POINTS, _PIXELS, _MOST_MASKS = "#1f6fb2", 120, 256, 12
 
 
-def save_figure(figure: "Figure", path: Path) -> None:
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="png")
-    write_atomically(path, buffer.getvalue())
+def draw_run(folder: Path, actor: nn.Module, env: object, evaluation: Evaluation | None) -> None:
+    figures = {CURVE: plot_learning_curve(folder), MASKS: plot_masks(actor)}
+    if evaluation is not None and isinstance(env, FlyEnv):
+        figures[FLIGHTS] = plot_flights(env.task.for_evaluation(), evaluation.flights)
+    for name, figure in figures.items():
+        if figure is not None:
+            figure.savefig(buffer := io.BytesIO(), format="png")
+            write_atomically(folder / name, buffer.getvalue())
 
 
-def plot_learning_curve(folder: Path) -> "Figure | None":
+def plot_learning_curve(folder: Path) -> Figure | None:
     """Return, success and sparsity against frames. None if there is nothing to draw yet."""
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import EngFormatter
-
     names = ["frames", "episodes", *_CURVES]
     rows = (np.array([row.get(name) for name in names], float) for row, _ in scan_metrics(folder))
     frames, episodes, *columns = np.fromiter(rows, (float, len(names))).T
@@ -39,28 +42,22 @@ def plot_learning_curve(folder: Path) -> "Figure | None":
         del curves["actor_sparsity"]
     if not curves:
         return None
-    figure = Figure(figsize=(7.0, 0.6 + 1.9 * len(curves)), dpi=120, layout="constrained")
-    panels = figure.subplots(len(curves), sharex=True, squeeze=False)[:, 0]
+    figure, panels = stacked_panels(7.0, 0.6 + 1.9 * len(curves), len(curves), sharex=True)
     for axes, (name, values) in zip(panels, curves.items(), strict=True):
         known = np.isfinite(values)
         x, y = frames[known], values[known]
         if name != "actor_sparsity":
             axes.plot(x, y, color=_COLOUR, alpha=0.25, linewidth=0.6)
-            x, y = (_binned(z, episodes[known]) for z in (x, y))
+            x, y = (binned(z, episodes[known], _POINTS) for z in (x, y))
         axes.plot(x, y, color=_COLOUR, marker="." if len(x) < 20 else None)
         axes.set(ylabel=_CURVES[name], ylim=None if name == "episode_return" else (-0.03, 1.03))
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.grid(alpha=0.25)
     panels[-1].set_xlabel("frames")
     panels[-1].xaxis.set_major_formatter(EngFormatter(sep=""))
     return figure
 
 
-def plot_masks(actor: nn.Module) -> "Figure | None":
+def plot_masks(actor: nn.Module) -> Figure | None:
     """Each weight matrix's mask, with active weights dark. None if no weight is masked."""
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import MaxNLocator
-
     found = masked_weights(network_of(actor) or actor)
     masks = [(path, mask.flatten(1).cpu()) for path, _, mask in found if mask.ndim > 1]
     if all(mask.all() for _, mask in masks):
@@ -84,7 +81,16 @@ def plot_masks(actor: nn.Module) -> "Figure | None":
     return figure
 
 
-def _binned(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def stacked_panels(width: float, height: float, count: int, **layout: Any) -> tuple[Figure, Any]:
+    figure = Figure(figsize=(width, height), dpi=120, layout="constrained")
+    panels = figure.subplots(count, squeeze=False, **layout)[:, 0]
+    for axes in panels:
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(alpha=0.25)
+    return figure, panels
+
+
+def binned(values: np.ndarray, weights: np.ndarray, points: int) -> np.ndarray:
     """Weighted means of neighbours, so that a long run's curve stays readable."""
-    starts = np.arange(0, len(values), math.ceil(len(values) / _POINTS))
+    starts = np.arange(0, len(values), math.ceil(len(values) / points))
     return np.add.reduceat(values * weights, starts) / np.add.reduceat(weights, starts)

@@ -14,14 +14,11 @@ from pydantic import Field
 from ...agents.checks import Count, Natural, checked
 from ...agents.masks.census import count_weights
 from ...agents.networks.blueprint import describe_actor
-from ...envs.drawing import plot_flights
-from ...envs.fly import FlyEnv
 from ..evaluation import Evaluation
 from ..tracking.tracker import Tracker, resolve_uri, without_passwords
 from ..trainer import Stats, Trainer, as_number
 from . import folder as files
 from .checkpoints import Checkpoints
-from .plots import plot_learning_curve, plot_masks, save_figure
 from .provenance import provenance
 from .signals import HeldSignals
 
@@ -48,15 +45,13 @@ class Run:
         *,
         config: Mapping[str, Any] | None = None,
         tracking: bool | str = True,
-        experiment: str = "sparsefly",
+        experiment: Annotated[str, Field(pattern=r"\S", description="a name")] = "sparsefly",
         tags: Mapping[str, Any] | None = None,
         resume: bool = False,
         checkpoint_seconds: Annotated[float, Field(ge=0)] = 30.0,
         keep_checkpoints: Count = 3,
         eval_episodes: Natural | None = None,
     ) -> None:
-        if not (isinstance(experiment, str) and experiment.strip()):
-            raise ValueError(f"experiment must be a name, not {experiment!r}")
         self.path = Path(run_dir).expanduser().absolute()
         self.summary: dict[str, Any] = {}
         """The contents of summary.json, once the run has ended."""
@@ -69,7 +64,7 @@ class Run:
         self._last: tuple[Stats, dict[str, Any], int] | None = None
         self._is_used = self._is_open = self._in_with = False
         with ExitStack() as held:
-            held.callback(files.Claim(self.path, resume).release)
+            held.enter_context(files.claim(self.path, resume))
             if resume:
                 self._record = files.read_record(self.path)
             else:
@@ -106,9 +101,7 @@ class Run:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._in_with = False
-        if self._is_open:
-            self._end("stopped", error)
-        self._release()
+        self._end("stopped", error)
 
     def _iterate(self) -> Iterator[Stats]:
         try:
@@ -210,15 +203,9 @@ class Run:
             _log.warning("The run was not saved in full: %s", fault)
 
     def _draw(self, evaluation: Evaluation | None) -> None:
-        figures = {
-            files.CURVE: plot_learning_curve(self.path),
-            files.MASKS: plot_masks(self._trainer.agent.actor),
-        }
-        if evaluation is not None and isinstance(env := self._trainer.env, FlyEnv):
-            figures[files.FLIGHTS] = plot_flights(env.task.for_evaluation(), evaluation.flights)
-        for name, figure in figures.items():
-            if figure is not None:
-                save_figure(figure, self.path / name)
+        from .plots import draw_run  # Matplotlib is slow to import
+
+        draw_run(self.path, self._trainer.agent.actor, self._trainer.env, evaluation)
 
     def _summarise(
         self, status: str, error: BaseException | None, evaluation: Evaluation | None

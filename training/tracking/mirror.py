@@ -5,9 +5,10 @@ import re
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from functools import cached_property
 from importlib.metadata import distribution, version
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +21,9 @@ from sqlalchemy.engine import URL
 
 from ..runs import folder as files
 from ..runs.folder import read_config, read_json, read_record, scan_metrics, write_json
-from .tracker import sqlite_file, without_passwords
+from .tracker import locate, without_passwords
 
-_MOST_METRICS, _MOST_PARAMS, _LONGEST_NAME, _LONGEST_VALUE = 1000, 100, 240, 6000
+_ROWS_AT_ONCE, _LONGEST_NAME, _LONGEST_VALUE = 100, 240, 6000
 _STATUSES = {"finished": "FINISHED", "failed": "FAILED"}  # any other ending is KILLED
 # Without this, the UI opens an experiment in its view for language models.
 _EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}
@@ -36,23 +37,28 @@ class Mirror:
 
     def connect(self) -> tuple[MlflowClient, str]:
         """The client and the experiment's id."""
-        return self._connection
+        file = locate(self._uri)[1]
+        if file is None:
+            client = MlflowClient(self._uri)
+            return client, _experiment_id(client, self._experiment, None)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{file}.lock"):  # processes that build one SQLite store together break it
+            if not (file.exists() and file.stat().st_size):
+                files.write_atomically(file, _empty_store())
+            client, artifacts = MlflowClient(self._uri), (file.parent / "mlruns").as_uri()
+            return client, _experiment_id(client, self._experiment, artifacts)
 
     def send_progress(self, has_ended: bool = False) -> None:
         """Send the rows that are new. MLflow can't forget, so it keeps its first row for a step."""
-        sent, batch, frames, end = self._link["frames"], [], 0, self._offset
         # The loop body may still add to the last row. Those before it are final when read again.
-        last = max((row["frames"] for row, _ in scan_metrics(self._folder, end)), default=0)
-        for row, row_end in scan_metrics(self._folder, self._offset):
-            if row["frames"] >= last and not has_ended:
-                break
-            metrics = _metrics(row, row["timestamp"]) if row["frames"] > sent else []
-            if batch and len(batch) + len(metrics) > _MOST_METRICS:
-                self._send_rows(batch, frames, end)
-                batch = []
-            batch, frames, end = batch + metrics, row["frames"], row_end
-        if batch:
-            self._send_rows(batch, frames, end)
+        run_id, rows = self._link["run_id"], scan_metrics(self._folder, self._offset)
+        count = None if has_ended else max(sum(1 for _ in rows) - 1, 0)
+        final = islice(scan_metrics(self._folder, self._offset), count)
+        while block := list(islice(final, _ROWS_AT_ONCE)):
+            if new := [row for row, _ in block if row["frames"] > self._link["frames"]]:
+                self._client.log_batch(run_id, [each for row in new for each in _metrics(row)])
+                self._note(frames=new[-1]["frames"])
+            _, self._offset = block[-1]
 
     def rehearse_ending(self) -> None:
         """MLflow's first model makes it scan every installed package, which is best done early."""
@@ -74,26 +80,13 @@ class Mirror:
             client.set_terminated(run_id, _STATUSES.get(summary.get("status", ""), "KILLED"))
 
     @cached_property
-    def _connection(self) -> tuple[MlflowClient, str]:
-        file = sqlite_file(self._uri)
-        if file is not None:
-            file.parent.mkdir(parents=True, exist_ok=True)
-        # Processes that build one SQLite store together break it.
-        with nullcontext() if file is None else FileLock(f"{file}.lock"):
-            if file is not None and not (file.exists() and file.stat().st_size):
-                files.write_atomically(file, _empty_store())
-            client = MlflowClient(self._uri)
-            artifacts = None if file is None else (file.parent / "mlruns").as_uri()
-            return client, _experiment_id(client, self._experiment, artifacts)
-
-    @property
     def _client(self) -> MlflowClient:
-        return self._connection[0]
+        return self.connect()[0]
 
     @cached_property
     def _link(self) -> dict[str, Any]:
         """Open the MLflow run, which is a new one unless this store has it already."""
-        (client, experiment_id), uri = self._connection, without_passwords(self._uri)
+        (client, experiment_id), uri = self.connect(), without_passwords(self._uri)
         record, link = read_record(self._folder), read_json(self._folder / files.MLFLOW_LINK)
         if link.get("uri") != uri or not _has_run(client, link["run_id"]):
             run_id = _new_run(client, experiment_id, round(record["started"] * 1000), self._folder)
@@ -106,9 +99,7 @@ class Mirror:
         # MLflow refuses to change a parameter.
         changed = {f"resumed.{k}": v for k, v in params.items() if logged.get(k, v) != v}
         tags = [RunTag(*tag) for tag in (_tags(record, self._folder) | changed).items()]
-        for start in range(0, max(len(new), len(tags)), _MOST_PARAMS):
-            part = slice(start, start + _MOST_PARAMS)
-            client.log_batch(run_id, params=new[part], tags=tags[part])
+        client.log_batch(run_id, params=new, tags=tags)
         client.log_text(run_id, without_passwords(files.config_text(config)), files.CONFIG)
         return link
 
@@ -116,17 +107,12 @@ class Mirror:
         self._link.update(progress)
         write_json(self._folder / files.MLFLOW_LINK, self._link)
 
-    def _send_rows(self, batch: list[Metric], frames: int, end: int) -> None:
-        self._client.log_batch(self._link["run_id"], batch)
-        self._note(frames=frames)
-        self._offset = end
-
     def _send_summary(self, summary: dict[str, Any]) -> None:
         run_id, frames = self._link["run_id"], summary["frames"]
         if summary["eval_return"] is not None and self._link.get("scored_frames") != frames:
             scores = {key: summary[key] for key in ("frames", "eval_return", "eval_success")}
             model_id = self._send_model(frames) if summary["standalone_policy"] else None
-            self._client.log_batch(run_id, _metrics(scores, time.time(), model_id))
+            self._client.log_batch(run_id, _metrics(scores | {"timestamp": time.time()}, model_id))
             self._note(scored_frames=frames, model_uri=model_id and f"models:/{model_id}")
         summary = summary | files.mlflow_entries(self._link)
         self._client.log_dict(run_id, summary, files.SUMMARY)
@@ -198,9 +184,9 @@ def _has_run(client: MlflowClient, run_id: str) -> bool:
         raise
 
 
-def _metrics(row: Mapping[str, Any], seconds: float, model_id: str | None = None) -> list[Metric]:
+def _metrics(row: Mapping[str, Any], model_id: str | None = None) -> list[Metric]:
     return [
-        Metric(legal_name(name), value, round(seconds * 1000), row["frames"], model_id)
+        Metric(legal_name(name), value, round(row["timestamp"] * 1000), row["frames"], model_id)
         for name, value in row.items()
         if isinstance(value, int | float) and name not in _NOT_METRICS
     ]
@@ -219,9 +205,8 @@ def _tags(record: Mapping[str, Any], folder: Path) -> dict[str, str]:
     tags |= {"mlflow.source.type": "LOCAL", "mlflow.user": record["user"], "ending": "not yet"}
     if git := record["git"]:
         tags |= {"mlflow.source.git.commit": git["commit"], "git.dirty": str(git["dirty"])}
-    return (
-        tags | dict(_flattened(record["versions"], "version.")) | dict(_flattened(record["tags"]))
-    )
+    tags.update(_flattened(record["versions"], "version."))
+    return tags | dict(_flattened(record["tags"]))
 
 
 def _requirements() -> list[str]:

@@ -86,7 +86,7 @@ def _attempt(action: Callable[[], object], replies: TextIO) -> bool:
     try:
         action()
     except Exception as error:  # each kind of store fails in ways of its own
-        problem = without_passwords(" ".join(str(error).split()))[:300] or type(error).__name__
+        problem = without_passwords(" ".join(str(error).split()))[:500] or type(error).__name__
     try:
         print(json.dumps(problem), file=replies, flush=True)
     except OSError:

@@ -13,8 +13,8 @@ from omegaconf import OmegaConf
 from sparsefly.agents import PPO, TRPO
 from sparsefly.training.cli.sweep import expand
 from sparsefly.training.config import presets
-from sparsefly.training.config.experiment import resolve
 from sparsefly.training.config.files import flatten, parse_yaml
+from sparsefly.training.config.resolve import resolve
 from sparsefly.training.config.settings import all_variants, settings_for
 
 VARIANTS = all_variants()

@@ -138,7 +138,7 @@ def test_resume_falls_back_to_the_last_good_checkpoint(
 
 
 def test_a_refused_resume_changes_nothing(tmp_path):
-    with pytest.raises(FileNotFoundError, match="nothing to resume"):
+    with pytest.raises(FileNotFoundError, match="absent holds no run"):
         local_run(small_trainer(), tmp_path / "absent", resume=True)
     assert not list(tmp_path.iterdir())
 

@@ -116,7 +116,11 @@ def test_a_folder_that_is_taken_is_refused_untouched(tmp_path, quick):
         with pytest.raises(OSError, match="in use"):
             local_run(trainer, tmp_path / "run", resume=True)
     before = contents(tmp_path)
-    for name, message in (("run", "another run"), (".", "other files"), ("run/run.json", "a file")):
+    for name, message in (
+        ("run", "another run"),
+        (".", "other files"),
+        ("run/run.json", "Not a directory"),
+    ):
         with pytest.raises(OSError, match=message):
             local_run(trainer, tmp_path / name)
     assert contents(tmp_path) == before

@@ -141,7 +141,10 @@ def test_a_store_that_cannot_be_used_is_refused_at_once(tmp_path):
     notes, trainer = tmp_path / "notes.txt", small_trainer()
     notes.write_text("not a database")
     for uri, message in (
-        (f"http://me:secret@127.0.0.1:{free_port()}", r"at http://127.* does not answer"),
+        (
+            f"http://me:secret@127.0.0.1:{free_port()}",
+            r"at http://me@127.* can't be used.* refused",
+        ),
         (f"sqlite:///{notes}", "not a SQLite file"),
         (f"sqlite:///{notes}/mlflow.db", "can't be written"),
     ):
