@@ -86,12 +86,20 @@ def _attempt(action: Callable[[], object], replies: TextIO) -> bool:
     try:
         action()
     except Exception as error:  # each kind of store fails in ways of its own
-        problem = without_passwords(" ".join(str(error).split()))[:500] or type(error).__name__
+        cause = _system_error(error) or error
+        problem = without_passwords(" ".join(str(cause).split()))[:300] or type(cause).__name__
     try:
         print(json.dumps(problem), file=replies, flush=True)
     except OSError:
         return False
     return problem is None
+
+
+def _system_error(error: BaseException | None) -> BaseException | None:
+    """Such as "Connection refused", which MLflow buries under several other messages."""
+    if error is None or isinstance(error, ConnectionError | TimeoutError):
+        return error
+    return _system_error(error.__context__)
 
 
 if __name__ == "__main__":

@@ -78,7 +78,8 @@ class Tracker:
             if problem := self._problem if has_answered else "it does not answer":
                 self.close()
                 self._process.kill()
-                raise ConnectionError(f"{self._name} can't be used: {problem}")
+                advice = "Mend that, give another URI or turn tracking off"
+                raise ConnectionError(f"{self._name} can't be used: {problem}. {advice}")
 
     def start(self, beside_training: bool = False) -> None:
         """The folder now holds a run."""

@@ -210,7 +210,7 @@ def test_a_connectome_file_reaches_the_actor():
         ("seed=-1", ["seed"]),
         ("threads=1e11", ["threads"]),
         ("run_dir=~no-such-user/run", ["./~no-such-user"]),
-        ("actor.hidden=[-1e7,-1e7]", ["positive widths"]),
+        ("actor.hidden=[-1e7,-1e7]", ["actor.hidden", "at least 1"]),
         ("seed", ["key=value"]),
         ("run_dir=${nothing}", ["nothing"]),
         ("device=cuda:99", ["cuda:99", "cpu"]),

@@ -40,7 +40,6 @@ def tuned(monkeypatch):
 @pytest.mark.parametrize(("name", "algorithm"), [("ppo", PPO), ("trpo", TRPO)])
 def test_keys_and_defaults_are_those_of_the_signature(tuned, name, algorithm):
     parameters = list(inspect.signature(algorithm).parameters.values())[2:]
-    parameters = [each for each in parameters if each.name != "penalties"]
     expected = {"name": name, "algorithm": name} | {p.name: p.default for p in parameters}
     del expected["penalties"]  # functions, which a config cannot hold
     assert resolve([f"agent={name}"])["agent"] == expected
