@@ -1,42 +1,51 @@
-"""Keeps an optimiser's per-weight state in step with a change of masks or shapes."""
+"""Keeps optimisers in step with a change of masks, shapes or parameters."""
 
-from collections.abc import Callable
-from typing import Protocol, runtime_checkable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-Transform = Callable[[Tensor], Tensor]
+from .delay import DelayedOptimizer
 
 
-@runtime_checkable
-class HoldsPending(Protocol):
-    """An optimiser wrapper that keeps per-weight tensors of its own, such as queued gradients."""
+def places_of(parameter: Tensor, optimizers: Iterable[Optimizer]) -> list[tuple[Any, int]]:
+    """Each parameter group that holds `parameter`, with its index there."""
+    return [
+        (group, index)
+        for optimizer in optimizers
+        for group in optimizer.param_groups
+        for index, held in enumerate(group["params"])
+        if held is parameter
+    ]
 
-    def move_pending(self, old: Tensor, new: Tensor, transform: Transform) -> None: ...
 
-
-def move_state(optimizer: Optimizer, old: Tensor, new: Tensor, transform: Transform) -> None:
+def move_state(
+    optimizers: Iterable[Optimizer], old: Tensor, new: Tensor, transform: Callable[[Tensor], Tensor]
+) -> None:
     """Put `new` in the place of `old`, passing each state tensor of its shape through `transform`.
 
     `new` may be `old` itself. An optimiser that does not hold `old` is left alone.
     """
-    places = [
-        (group["params"], index)
-        for group in optimizer.param_groups
-        for index, parameter in enumerate(group["params"])
-        if parameter is old
-    ]
-    if not places:
-        return
-    if isinstance(optimizer, HoldsPending):
-        optimizer.move_pending(old, new, transform)
-    for parameters, index in places:
-        parameters[index] = new
-    if old in optimizer.state:
-        optimizer.state[new] = {
-            name: transform(value)
-            if isinstance(value, Tensor) and value.shape == old.shape
-            else value
-            for name, value in optimizer.state.pop(old).items()
-        }
+    for optimizer in optimizers:
+        for group, index in places_of(old, [optimizer]):
+            group["params"][index] = new
+        if isinstance(optimizer, DelayedOptimizer):
+            optimizer.move_pending(old, new, transform)
+        if old in optimizer.state:
+            state = optimizer.state[new] = dict(optimizer.state.pop(old))
+            for name, value in state.items():
+                if isinstance(value, Tensor) and value.shape == old.shape:
+                    state[name] = transform(value)
+
+
+def drop(optimizers: Iterable[Optimizer], parameter: Tensor) -> None:
+    """Take `parameter` out of the optimisers, with its moments and queued gradients."""
+    for optimizer in optimizers:
+        for group, index in reversed(places_of(parameter, [optimizer])):
+            del group["params"][index]
+            if "param_names" in group:
+                del group["param_names"][index]
+        if isinstance(optimizer, DelayedOptimizer):
+            optimizer.drop_pending(parameter)
+        optimizer.state.pop(parameter, None)

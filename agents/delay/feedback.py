@@ -1,13 +1,12 @@
 """Learning from a target or reward that arrives after the output it judges."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.nn.utils.stateless import _reparametrize_module
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from ..checks import Count, checked
 from ..masks.layers import masked_weights
@@ -92,34 +91,27 @@ class LateFeedback:
             f"{target.path}_mask": torch.ones_like(target.mask)
             for target in masked_weights(self._model)
         } | prediction.tensors
-        if _shapes(current) != _shapes(tensors):
+        if tree_map(Tensor.size, current) != tree_map(Tensor.size, tensors):
             raise RuntimeError(
                 f"the model's shapes have changed since ticket {ticket} was issued, so it can only "
                 "be cancelled. Settle open tickets before removing units"
             )
-        # Copied again because a forward pass may write to its inputs and buffers.
-        args, kwargs = _copy_inputs(prediction.inputs)
+        # Copied again because a forward pass may write to its buffers.
         old = {
             name: tensor.clone().requires_grad_(current[name].requires_grad)
             for name, tensor in tensors.items()
         }
-
-        def replay() -> Tensor:
-            with _restored(self._model, prediction.conditions):
-                output = self._model(*args, **kwargs)
+        # What `functional_call` does, but the loss and the backward pass get the old weights too.
+        with torch.enable_grad(), _reparametrize_module(self._model, old, tie_weights=True):
+            output = self._replay(prediction)
             _check_replay(_tensors_in(output), prediction.outputs, ticket)
             value = loss(output)
             if not isinstance(value, Tensor) or value.numel() != 1:
                 raise ValueError("loss must return a tensor with one element")
             value.backward()
-            return value.detach()
-
-        with torch.enable_grad():
-            prefixed = {f"model.{name}": tensor for name, tensor in old.items()}
-            value = functional_call(_Caller(self._model), prefixed, (replay,))
         self._accumulate(old)
         del self._open[ticket]
-        return value
+        return value.detach()
 
     def cancel(self, ticket: int) -> None:
         """Close a ticket whose feedback will never come."""
@@ -132,6 +124,16 @@ class LateFeedback:
             raise ValueError(f"ticket {ticket!r} {cause}")
         return self._open[ticket]
 
+    def _replay(self, prediction: _Prediction) -> Any:
+        args, kwargs = _copy_inputs(prediction.inputs)  # it may write to these too
+        sources = [source for source, _ in prediction.conditions.random_states]
+        present = _get_conditions(self._model, sources)
+        try:
+            _set_conditions(self._model, prediction.conditions)
+            return self._model(*args, **kwargs)
+        finally:
+            _set_conditions(self._model, present)
+
     def _accumulate(self, old: dict[str, Tensor]) -> None:
         masks = {target.weight: target.mask for target in masked_weights(self._model)}
         for name, parameter in self._model.named_parameters():
@@ -142,23 +144,8 @@ class LateFeedback:
             parameter.grad = gradient if parameter.grad is None else parameter.grad.add_(gradient)
 
 
-class _Caller(nn.Module):
-    """Makes `functional_call` lend weights for the loss and backward pass too, not only forward."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, function: Callable[[], Tensor]) -> Tensor:
-        return function()
-
-
 def _named_tensors(model: nn.Module) -> dict[str, Tensor]:
     return {**dict(model.named_parameters()), **dict(model.named_buffers())}
-
-
-def _shapes(tensors: dict[str, Tensor]) -> dict[str, torch.Size]:
-    return {name: tensor.shape for name, tensor in tensors.items()}
 
 
 def _tensors_in(tree: Any) -> list[Tensor]:
@@ -190,15 +177,6 @@ def _random_state(source: RandomSource) -> Tensor:
     return torch.get_device_module(source).get_rng_state(source)
 
 
-def _set_random_state(source: RandomSource, state: Tensor) -> None:
-    if isinstance(source, torch.Generator):
-        source.set_state(state)
-    elif source.type == "cpu":
-        torch.set_rng_state(state)
-    else:
-        torch.get_device_module(source).set_rng_state(state, source)
-
-
 def _get_conditions(model: nn.Module, sources: list[RandomSource]) -> _Conditions:
     training = [module.training for module in model.modules()]
     return _Conditions(training, [(source, _random_state(source)) for source in sources])
@@ -208,14 +186,9 @@ def _set_conditions(model: nn.Module, conditions: _Conditions) -> None:
     for module, training in zip(model.modules(), conditions.training, strict=True):
         module.training = training
     for source, state in conditions.random_states:
-        _set_random_state(source, state)
-
-
-@contextmanager
-def _restored(model: nn.Module, conditions: _Conditions) -> Iterator[None]:
-    present = _get_conditions(model, [source for source, _ in conditions.random_states])
-    try:
-        _set_conditions(model, conditions)
-        yield
-    finally:
-        _set_conditions(model, present)
+        if isinstance(source, torch.Generator):
+            source.set_state(state)
+        elif source.type == "cpu":
+            torch.set_rng_state(state)
+        else:
+            torch.get_device_module(source).set_rng_state(state, source)

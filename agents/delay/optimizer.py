@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..checks import Natural, NonNegative, checked
-from ..optimizers import HoldsPending, Transform
 from .common import check_saved, parameters_of
 
 FORMAT = 1
@@ -109,26 +108,28 @@ class DelayedOptimizer(Optimizer):
                 parameter.grad = gradient
         self._queue.popleft()
 
-    def move_pending(self, old: Tensor, new: Tensor, transform: Transform) -> None:
+    def move_pending(self, old: Tensor, new: Tensor, transform: Callable[[Tensor], Tensor]) -> None:
         """Follow a change of mask or shape. `apply_masks` and `remove_units` call this."""
         for queued in self._queue:
             if old in queued:
                 queued[new] = [transform(tensor) for tensor in queued.pop(old)]
-        if isinstance(self.optimizer, HoldsPending):
-            self.optimizer.move_pending(old, new, transform)
+
+    def drop_pending(self, parameter: Tensor) -> None:
+        """Forget the gradients of a parameter that has left. `replace_module` calls this."""
+        for queued in self._queue:
+            queued.pop(parameter, None)
 
     def state_dict(self) -> dict[str, Any]:
         """The wrapped optimiser's state and the queue, as tensors and plain lists and dicts."""
         parameters = parameters_of(self)
-        return _without_tuples(
-            {
-                "format": FORMAT,
-                "delay": self._delay,
-                "compensation": self._compensation,
-                "optimizer": self.optimizer.state_dict(),
-                "queue": [_in_order(queued, parameters) for queued in self._queue],
-            }
-        )
+        state = {
+            "format": FORMAT,
+            "delay": self._delay,
+            "compensation": self._compensation,
+            "optimizer": self.optimizer.state_dict(),
+            "queue": [_in_order(queued, parameters) for queued in self._queue],
+        }
+        return _without_tuples(state)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         keys = {"delay", "compensation", "optimizer", "queue"}
@@ -150,18 +151,15 @@ class DelayedOptimizer(Optimizer):
         parameters = parameters_of(self)
         if len(saved) != len(parameters):
             raise ValueError(f"the saved queue has {len(saved)} parameters, not {len(parameters)}")
-        queued = {}
         for index, (parameter, entry) in enumerate(zip(parameters, saved, strict=True)):
-            if not entry:
-                continue
             shapes = [tuple(tensor.shape) for tensor in entry]
-            if shapes != [tuple(parameter.shape)] * (2 if self._compensation else 1):
+            if entry and shapes != [tuple(parameter.shape)] * (2 if self._compensation else 1):
                 raise ValueError(
                     f"parameter {index} has shape {tuple(parameter.shape)}, but the saved queue "
                     f"holds {shapes} for it"
                 )
-            queued[parameter] = [tensor.to(parameter, copy=True) for tensor in entry]
-        return queued
+        entries = zip(parameters, saved, strict=True)
+        return {p: [tensor.to(p, copy=True) for tensor in entry] for p, entry in entries if entry}
 
     def __getstate__(self) -> dict[str, Any]:
         # Like torch's, this leaves out the `step` that a scheduler patches in.

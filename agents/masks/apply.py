@@ -58,8 +58,7 @@ def set_mask(target: MaskedWeight, mask: Tensor, optimizers: Iterable[Optimizer]
         target.weight.grad.masked_fill_(cleared, 0.0)
     # In place, because losses and collector workers may hold this very tensor.
     target.mask.copy_(mask)
-    for optimizer in optimizers:
-        move_state(optimizer, target.weight, target.weight, lambda t: t.masked_fill(cleared, 0.0))
+    move_state(optimizers, target.weight, target.weight, lambda t: t.masked_fill(cleared, 0.0))
 
 
 def as_mask(values: Any, shape: torch.Size, path: str) -> Tensor:

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ..masks.apply import Model
 from ..masks.layers import mask_of, masked_weight
 from ..networks.network import Network
 from ..networks.recurrent import ResettableLSTM
 from .chain import HiddenLayer, KeptState, hidden_layers, kept_state, network_of
 from .cuts import as_optimizers, check_cuts, commit_cuts
-from .replace import Model
 
 
 class _Constants(NamedTuple):
@@ -44,10 +44,8 @@ def compact_network(network: Network, *, optimizers: Iterable[Optimizer] = ()) -
     optimizers = as_optimizers(optimizers)
     layers = list(hidden_layers(network).values())
     constants = _constants(layers)
-    cuts, shifts = [], []
-    for hidden, keep, constant in zip(
-        layers, _connected(layers, constants), constants, strict=True
-    ):
+    keeps, cuts, shifts = _connected(layers, constants), [], []
+    for hidden, keep, constant in zip(layers, keeps, constants, strict=True):
         keep[0] |= ~keep.any()
         cuts += hidden.cuts(keep.cpu())
         if (bias := _unmasked_bias(hidden)) is not None:

@@ -1,8 +1,7 @@
 """Shrinks layers, with their masks, statistics and optimiser state."""
 
-import operator
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
-from ..optimizers import Transform, move_state
+from ..optimizers import move_state
 from .layer_specs import Units
 
 
@@ -28,7 +27,7 @@ def keep_mask(indices: Any, size: int, name: str) -> Tensor:
     for index in listed if isinstance(listed, Iterable) else [listed]:
         if isinstance(index, bool) or not hasattr(index, "__index__"):
             raise ValueError(f"unit indices must be integers, but one is {index!r}")
-        if not 0 <= operator.index(index) < size:
+        if not 0 <= index < size:
             raise ValueError(f"index {index} is out of range: {name!r} has units 0 to {size - 1}")
         if not keep[index]:
             raise ValueError(f"index {index} is given twice")
@@ -79,9 +78,10 @@ def apply_cuts(cuts: Iterable[Cut], optimizers: Sequence[Optimizer] = ()) -> Non
     for units, keep in cuts:
         layer = units.layer
         for axis in units.axes:
-            kept = _tiled(keep, getattr(layer, axis.name), axis.dim).nonzero()[:, 0]
-            for name in _with_mask(layer, axis.name):
-                _swap(layer, name, partial(_select, dim=axis.dim, kept=kept), optimizers)
+            select = partial(_select, dim=axis.dim, keep=keep)
+            for name in (axis.name, f"{axis.name}_mask"):
+                if isinstance(getattr(layer, name, None), Tensor):
+                    _swap(layer, name, select, optimizers)
         for name in units.size_names:
             setattr(layer, name, int(keep.sum()))
         if isinstance(layer, nn.RNNBase):
@@ -94,33 +94,29 @@ def silence(cuts: Iterable[Cut]) -> None:
     for units, keep in cuts:
         for name, dim, reads in units.axes:
             if reads:
-                index = _tiled(~keep, getattr(units.layer, name), dim).nonzero()[:, 0]
-                _swap(units.layer, name, partial(torch.index_fill, dim=dim, index=index, value=0))
+                _swap(units.layer, name, partial(_zero_others, dim=dim, keep=keep), ())
 
 
-def _tiled(flags: Tensor, tensor: Tensor, dim: int) -> Tensor:
-    """`flags` once for each block along `dim`, such as the four gates of an LSTM."""
-    return flags.repeat(tensor.shape[dim] // len(flags)).to(tensor.device)
+def _select(tensor: Tensor, dim: int, keep: Tensor) -> Tensor:
+    return tensor.index_select(dim, _indices(keep, tensor, dim))
 
 
-def _select(tensor: Tensor, dim: int, kept: Tensor) -> Tensor:
-    return tensor.index_select(dim, kept.to(tensor.device))
+def _zero_others(tensor: Tensor, dim: int, keep: Tensor) -> Tensor:
+    return tensor.index_fill(dim, _indices(~keep, tensor, dim), 0)
 
 
-def _with_mask(layer: nn.Module, name: str) -> Iterator[str]:
-    yield name
-    if f"{name}_mask" in layer._buffers:
-        yield f"{name}_mask"
+def _indices(flags: Tensor, tensor: Tensor, dim: int) -> Tensor:
+    """The flagged units' places in each block along `dim`, such as the four gates of an LSTM."""
+    return flags.repeat(tensor.shape[dim] // len(flags)).nonzero()[:, 0].to(tensor.device)
 
 
 def _swap(
-    layer: nn.Module, name: str, transform: Transform, optimizers: Sequence[Optimizer] = ()
+    layer: nn.Module, name: str, change: Callable[[Tensor], Tensor], optimizers: Sequence[Optimizer]
 ) -> None:
     old = getattr(layer, name)
-    new = transform(old)
+    new = change(old)
     if isinstance(old, nn.Parameter):
         # A new Parameter, because a graph that is still alive remembers the shape of the old one.
         new = nn.Parameter(new, old.requires_grad)
-        for optimizer in optimizers:
-            move_state(optimizer, old, new, transform)
+        move_state(optimizers, old, new, change)
     setattr(layer, name, new)

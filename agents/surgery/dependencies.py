@@ -10,6 +10,10 @@ NO_UNIT = 0
 """The label of a value that belongs to no unit. Units are positive, and obstacles negative."""
 
 
+def as_label(label: int) -> Tensor:
+    return torch.tensor(label, device="cpu")
+
+
 class DependencyGraph:
     """Couples units to one another, and to obstacles: the reasons why a unit can't be removed."""
 
@@ -18,9 +22,7 @@ class DependencyGraph:
         self.neighbours: dict[int, set[int]] = defaultdict(set)
 
     def obstacle(self, reason: str) -> Tensor:
-        return torch.tensor(
-            self.obstacles.setdefault(reason, -1 - len(self.obstacles)), device="cpu"
-        )
+        return as_label(self.obstacles.setdefault(reason, -1 - len(self.obstacles)))
 
     def reason(self, obstacle: int) -> str:
         return list(self.obstacles)[-1 - obstacle]
@@ -43,20 +45,15 @@ class DependencyGraph:
         seen = set(queue)
         for label in queue:
             yield label
-            found = self.neighbours.get(label, set()) - seen
+            found = self.neighbours[label] - seen
             seen |= found
             queue += sorted(found)
 
     def broken_in(self, other: "DependencyGraph", removed: set[int]) -> bool:
         """Whether some unit that stays has lost, in `other`, something that it was coupled to."""
-        groups: dict[int, set[int]] = {}
-        for unit, tied in self.neighbours.items():
-            if unit not in groups:
-                group = set(other.reach([unit]))
-                groups.update(dict.fromkeys(group, group))
-            if unit not in removed and not tied <= groups[unit]:
-                return True
-        return False
+        rewired = (u for u, tied in self.neighbours.items() if not tied <= other.neighbours[u])
+        staying = set(rewired) - removed
+        return not all(self.neighbours[unit] <= set(other.reach([unit])) for unit in staying)
 
 
 def unbroadcast(labels: Tensor) -> Tensor:

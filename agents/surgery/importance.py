@@ -30,24 +30,21 @@ def importance_by_activation(
 
     The arguments are those of the network. An `observation` with no time axis is one step.
     """
-    shape = network.observation_shape
-    batch = observation.shape[: observation.ndim - len(shape)]
-    if observation.shape[len(batch) :] != shape or len(batch) not in (1, 2) or not batch.numel():
-        raise ValueError(
-            f"observations must be [time, env] or [env] of shape {shape}, and at least one, "
-            f"not {tuple(observation.shape)}"
-        )
+    if observation.ndim == len(network.observation_shape) + 1:
+        observation = observation[None]
+    if not (rows := observation.shape[:2].numel()):
+        raise ValueError("the units can't be ranked without observations")
     scores = {}
 
     def score(name: str, hidden: HiddenLayer, _: object, inputs: tuple[Tensor, ...]) -> None:
-        outputs = inputs[0].reshape(batch.numel(), hidden.units.size, -1)
+        outputs = inputs[0].reshape(rows, hidden.units.size, -1)
         scores[name] = outputs.square().mean((0, 2)).sqrt() * _outgoing_norm(hidden)
 
     with ExitStack() as hooks:
         for name, hidden in hidden_layers(network).items():
             hook = partial(score, name, hidden)
             hooks.enter_context(hidden.consumers.layer.register_forward_pre_hook(hook))
-        network(observation if len(batch) == 2 else observation[None], state, keep)
+        network(observation, state, keep)
     if not all(values.isfinite().all() for values in scores.values()):
         raise ValueError("the units can't be ranked: the observations or weights are not finite")
     return scores

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from .dependencies import NO_UNIT, DependencyGraph, unbroadcast
+from .dependencies import NO_UNIT, DependencyGraph, as_label, unbroadcast
 
 MOVING = """
     T mT cat chunk concat concatenate expand expand_as flatten flip getitem hstack moveaxis movedim
@@ -35,7 +35,7 @@ CREATING = """
     empty_like full_like new_empty new_full new_ones new_tensor new_zeros ones_like rand_like
     randn_like zeros_like
 """
-ESCAPING = frozenset({"array", "item", "numpy", "setitem", "tolist"})
+ESCAPING = "array item numpy tolist"
 """Operations that pass values on although they return no tensor."""
 
 
@@ -67,13 +67,29 @@ def name_of(function: Any) -> str:
 
 def result_labels(call: Call) -> list[Tensor]:
     """The labels of each tensor in the result, in a shape that broadcasts to it."""
-    rule = _RULES.get(call.name) or (_spatial if "_pool" in call.name else _unknown)
-    return (rule if call.args else _unknown)(call)
+    name = call.name if call.args else ""  # the rules look for their operand in first place
+    if name in MOVING.split():
+        return _moved(call)
+    if name in ELEMENTWISE.split():
+        return _elementwise(call)
+    if name in REDUCING.split():
+        return _reduced(call)
+    if name in CREATING.split():
+        return [as_label(NO_UNIT)]
+    if name in CONVERTING.split():
+        return [call.labels_of(call.args[0])]
+    if name == "copy":
+        return [call.labels_of(call.argument(1, "other"))]
+    if name in ("interpolate", "pad") or "_pool" in name:
+        return _spatial(call)
+    if name in ("softmax", "log_softmax") and (dim := call.argument(1, "dim")) is not None:
+        return [_mixed_along(call, [dim])]
+    return _unknown(call)
 
 
 def scalar_operands(call: Call) -> list[float]:
     """The plain numbers in an arithmetic operation, such as n in `x / n`."""
-    operands = (*call.args, *call.kwargs.values()) if _RULES.get(call.name) is _elementwise else ()
+    operands = (*call.args, *call.kwargs.values()) if call.name in ELEMENTWISE.split() else ()
     return [float(operand) for operand in operands if isinstance(operand, int | float)]
 
 
@@ -81,19 +97,7 @@ def _unknown(call: Call) -> list[Tensor]:
     reason = f"pass through {call.name} in {call.module}, which is not supported"
     for operand in tensors_in(call.args, call.kwargs):
         call.graph.block(call.labels_of(operand), reason)
-    return _created(call)
-
-
-def _created(call: Call) -> list[Tensor]:
-    return [torch.tensor(NO_UNIT, device="cpu") for _ in tensors_in(call.result)]
-
-
-def _converted(call: Call) -> list[Tensor]:
-    return [call.labels_of(call.args[0])]
-
-
-def _copied(call: Call) -> list[Tensor]:
-    return [call.labels_of(call.argument(1, "other"))]
+    return [as_label(NO_UNIT) for _ in tensors_in(call.result)]
 
 
 def _moved(call: Call) -> list[Tensor]:
@@ -122,7 +126,7 @@ def _elementwise(call: Call) -> list[Tensor]:
     operands = [call.labels_of(tensor) for tensor in tensors_in(call.args, call.kwargs)]
     operands = [labels[(None,) * (len(shape) - labels.ndim)] for labels in operands]
     varying = torch.broadcast_shapes(*(unbroadcast(labels).shape for labels in operands))
-    merged = torch.tensor(NO_UNIT, device="cpu")
+    merged = as_label(NO_UNIT)
     for labels in sorted(operands, key=Tensor.numel, reverse=True):
         # One value spread over many units, such as a scale or a gate, belongs to none of them.
         if all(have >= need for have, need in zip(labels.shape, varying, strict=True)):
@@ -166,24 +170,3 @@ def _spatial(call: Call) -> list[Tensor]:
     else:
         count = int(call.name.partition("_pool")[2][0])
     return [_mixed_along(call, range(-count, 0))] * len(tensors_in(call.result))
-
-
-def _normalised(call: Call) -> list[Tensor]:
-    dim = call.argument(1, "dim")
-    return _unknown(call) if dim is None else [_mixed_along(call, [dim])]
-
-
-_RULES: dict[str, Callable[[Call], list[Tensor]]] = {
-    name: rule
-    for names, rule in [
-        (MOVING, _moved),
-        (ELEMENTWISE, _elementwise),
-        (CONVERTING, _converted),
-        (REDUCING, _reduced),
-        (CREATING, _created),
-        ("copy", _copied),
-        ("interpolate pad", _spatial),
-        ("softmax log_softmax", _normalised),
-    ]
-    for name in names.split()
-}

@@ -1,16 +1,13 @@
 """Replaces a submodule, with the optimisers following."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeVar
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..optimizers import HoldsPending
+from ..masks.apply import Model
+from ..optimizers import drop, places_of
 from .cuts import as_optimizers
-
-Model = TypeVar("Model", bound=nn.Module)
 
 
 def replace_module(
@@ -33,18 +30,18 @@ def replace_module(
         raise ValueError(f"the replacement holds the parent of {name!r}, so it would hold itself")
 
     before = set(model.parameters())
-    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-    predecessors = dict(old.named_parameters()) or _neighbours(model, name, groups)
+    predecessors = dict(old.named_parameters()) or _neighbours(model, name, optimizers)
     for key, parameter in new.named_parameters():
-        if predecessors and parameter not in before and not _holding(groups, parameter):
+        if predecessors and parameter not in before and not places_of(parameter, optimizers):
             alike = [p for p in predecessors.values() if p.ndim == parameter.ndim]
             predecessor = predecessors.get(key, [*alike, *predecessors.values()][0])
-            for group in _holding(groups, predecessor):
-                _insert(group, parameter, f"{name}.{key}", before=predecessor)
+            for group, index in places_of(predecessor, optimizers):
+                group["params"].insert(index, parameter)
+                if "param_names" in group:
+                    group["param_names"].insert(index, f"{name}.{key}")
     model.set_submodule(name, new.train(old.training))
     for parameter in before - set(model.parameters()):
-        for optimizer in optimizers:
-            _drop(optimizer, parameter)
+        drop(optimizers, parameter)
     model.zero_grad()
     return model
 
@@ -57,46 +54,11 @@ def find_module(model: nn.Module, name: str) -> nn.Module:
     return modules[name]
 
 
-def _neighbours(model: nn.Module, name: str, groups: Sequence[dict[str, Any]]) -> dict[str, Any]:
+def _neighbours(model: nn.Module, name: str, optimizers: Sequence[Optimizer]) -> dict[str, Tensor]:
     """The trained parameters of the nearest ancestor that has some."""
     while name:
         name = name.rpartition(".")[0]
         nearby = model.get_submodule(name).named_parameters(prefix=name)
-        if trained := {key: weight for key, weight in nearby if _holding(groups, weight)}:
+        if trained := {key: weight for key, weight in nearby if places_of(weight, optimizers)}:
             return trained
     return {}
-
-
-def _holding(groups: Sequence[dict[str, Any]], parameter: Tensor) -> list[dict[str, Any]]:
-    return [group for group in groups if any(held is parameter for held in group["params"])]
-
-
-def _place(group: dict[str, Any], parameter: Tensor) -> int:
-    return [id(held) for held in group["params"]].index(id(parameter))
-
-
-def _insert(group: dict[str, Any], parameter: Tensor, path: str, before: Tensor) -> None:
-    place = _place(group, before)
-    group["params"].insert(place, parameter)
-    if "param_names" in group:
-        group["param_names"].insert(place, path)
-
-
-def _drop(optimizer: Optimizer, parameter: Tensor) -> None:
-    optimizer.state.pop(parameter, None)
-    for group in _holding(optimizer.param_groups, parameter):
-        place = _place(group, parameter)
-        del group["params"][place]
-        if "param_names" in group:
-            del group["param_names"][place]
-        if isinstance(optimizer, HoldsPending):
-            _forget_queued(optimizer, parameter, optimizer.param_groups)
-
-
-def _forget_queued(optimizer: HoldsPending, old: Tensor, groups: Sequence[dict[str, Any]]) -> None:
-    """Queued gradients can only be moved, so those of `old` are overwritten by a survivor's own."""
-    survivors = (p for group in groups for p in group["params"] if p.requires_grad)
-    if (survivor := next(survivors, None)) is not None:
-        optimizer.move_pending(old, old, lambda _: torch.zeros_like(survivor))
-        optimizer.move_pending(survivor, old, lambda queued: queued)
-        optimizer.move_pending(old, survivor, lambda queued: queued)
