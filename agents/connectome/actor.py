@@ -23,7 +23,6 @@ from .controls import random_like, shuffle_edges
 from .layers import ACTIVATIONS, Circuit, Roster, Synapses, Weights
 from .reader import File, load_connectome
 from .synthetic import synthetic_mushroom_body
-from .weights import damp_loops, initial_weights
 from .wiring import Connectome, Neurons
 
 Form = Literal["layered", "recurrent"]
@@ -35,6 +34,7 @@ Layers = Annotated[
 
 _CONTROLS = {"shuffle": shuffle_edges, "random": random_like}
 _LARGEST_MASK = 2**22  # a larger block is stored as an edge list
+_RADIUS = 0.9  # activity in a loop fades, but slowly
 
 
 @checked
@@ -95,7 +95,10 @@ def make_connectome_actor(
         groups = _find_layers(wiring, layers)
         first, last = groups[0], groups[-1]
         blocks = [block(pre, post) for pre, post in pairwise(groups)]
-        _check_reached(_reached_through_layers(blocks), wiring.ids[last])
+        reached = np.ones(len(first), bool)
+        for matrix in blocks:
+            reached = abs(matrix) @ reached > 0
+        _check_reached(reached, wiring.ids[last])
         body: list[nn.Module] = [ACTIVATIONS[activation]()]
         for matrix in blocks:
             body += [_feed_forward(matrix, weights), ACTIVATIONS[activation]()]
@@ -104,7 +107,8 @@ def make_connectome_actor(
         first = _find_group(wiring, layers[0] if inputs is None else inputs)
         last = _find_group(wiring, layers[-1] if outputs is None else outputs)
         matrix = damp_loops(block(groups[0], groups[0]))
-        _check_reached(_reached_from(matrix, first)[last], wiring.ids[last])
+        hops = csgraph.dijkstra(abs(matrix).T, indices=first, min_only=True, unweighted=True)
+        _check_reached(np.isfinite(hops[last]), wiring.ids[last])
         body = [Circuit(_synapses(matrix, weights), first, last, activation, steps, float(leak))]
 
     order = np.concatenate(groups)
@@ -179,18 +183,6 @@ def _find_layers(wiring: Connectome, layers: Sequence[Neurons]) -> list[np.ndarr
     return groups
 
 
-def _reached_through_layers(blocks: list[Any]) -> np.ndarray:
-    reached = np.ones(blocks[0].shape[1], bool)
-    for matrix in blocks:
-        reached = abs(matrix) @ reached > 0
-    return reached
-
-
-def _reached_from(matrix: Any, inputs: np.ndarray) -> np.ndarray:
-    forward = sparse.csr_array(abs(matrix).T)
-    return np.isfinite(csgraph.dijkstra(forward, indices=inputs, min_only=True, unweighted=True))
-
-
 def _check_reached(reached: np.ndarray, ids: np.ndarray) -> None:
     if not reached.any():
         raise ValueError(
@@ -203,6 +195,46 @@ def _check_reached(reached: np.ndarray, ids: np.ndarray) -> None:
             f"such as {cut_off[0]}",
             stacklevel=4,
         )
+
+
+def initial_weights(counts: Any, signs: np.ndarray | None) -> Any:
+    """Sparse weights [post, pre] for `counts` [pre, post]: signed counts, or else Gaussian noise.
+
+    Each neuron's inputs have a sum of squares of 1, so that signals keep their size.
+    """
+    weights: Any = sparse.csr_array(counts.T, dtype=np.float64).sorted_indices()
+    # Drawn in every mode, so that the layers made afterwards start the same in all of them.
+    noise = torch.randn(weights.nnz, dtype=torch.float64).numpy()
+    weights.data = noise if signs is None else weights.data * signs[weights.indices]
+    norms = np.sqrt((weights * weights).sum(axis=1))
+    weights.data /= np.repeat(norms, np.diff(weights.indptr))
+    return weights
+
+
+def damp_loops(weights: Any) -> Any:
+    """Bring the spectral radius down to about 0.9.
+
+    Only edges that lie on a loop bear on the eigenvalues, so the others keep their strength.
+    """
+    _, component = csgraph.connected_components(weights, connection="strong")
+    on_loop = np.repeat(component, np.diff(weights.indptr)) == component[weights.indices]
+    loops = weights.copy()
+    loops.data *= on_loop
+    damped = weights.copy()
+    damped.data[on_loop] *= _RADIUS / max(_spectral_radius(loops), _RADIUS)
+    return damped
+
+
+def _spectral_radius(matrix: Any, steps: int = 60) -> float:
+    """The rate at which powers grow. Unlike an eigensolver, it copes with a ring of equal peaks."""
+    vector, growth = np.random.default_rng(0).normal(size=matrix.shape[0]), []
+    for _ in range(steps):
+        vector = matrix @ vector
+        growth.append(np.linalg.norm(vector))
+        if not growth[-1]:
+            return 0.0
+        vector /= growth[-1]
+    return float(np.exp(np.log(growth[steps // 2 :]).mean()))
 
 
 def _synapses(matrix: Any, mode: Weights) -> Synapses:

@@ -32,6 +32,7 @@ FIELDS = {
         *("transmitter", "neurotransmitter", "nt", "sign", "excitatory"),
     ),
 }
+_LABELS = {key for keys in FIELDS.values() for key in keys}
 
 
 class Annotations(NamedTuple):
@@ -61,10 +62,7 @@ def read_annotations(path: Path, *, numeric_ids: bool) -> Annotations:
         _check_no_unknown_id(table, has_fields=bool(fields))
         return Annotations(path, None, fields or {"type": _bare_labels(table)})
     if not fields:
-        table.refuse(
-            "no column is known as a type or a transmitter, such as 'type', 'class' or "
-            f"'nt_type'. Those found: {table.list_header()}"
-        )
+        table.refuse_without("a type or a transmitter", "'type', 'class' or 'nt_type'")
     parts = [_labels_by_id(column, fields, numeric_ids) for column in id_columns]
     joined = {name: np.concatenate([labels[name] for _, labels in parts]) for name in parts[0][1]}
     return Annotations(path, np.concatenate([ids for ids, _ in parts]), joined)
@@ -97,19 +95,14 @@ def align(source: Annotations, ids: np.ndarray, *, in_file_order: bool) -> dict[
 
 def _is_header(cells: Sequence[str]) -> bool:
     keys = set(map(column_key, cells))
-    return bool(keys & {*_ID, *_PAIR}) and any(keys & set(names) for names in FIELDS.values())
+    return bool(keys & {*_ID, *_PAIR} and keys & _LABELS)
 
 
 def _check_no_unknown_id(table: Table, *, has_fields: bool) -> None:
     """Labels are taken in order only if no column could be an id that says otherwise."""
-    known = {key for keys in FIELDS.values() for key in keys}
-    others = table.columns if has_fields else table.columns[:-1]
-    for column in others:
-        if column_key(column.name) not in known and not _counts_rows(column):
-            table.refuse(
-                "no column is known as an id, such as 'root_id', 'bodyId' or 'id'. "
-                f"Those found: {table.list_header()}"
-            )
+    for column in table.columns if has_fields else table.columns[:-1]:
+        if column_key(column.name) not in _LABELS and not _counts_rows(column):
+            table.refuse_without("an id", "'root_id', 'bodyId' or 'id'")
 
 
 def _counts_rows(column: Column) -> bool:

@@ -2,19 +2,18 @@
 
 import copy
 from contextlib import ExitStack
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
+from ..masks.apply import Model
 from ..networks.network import Network
 from ..networks.recurrent import HIDDEN_KEY
 from .layers import ACTIVATIONS, Circuit, Population, Roster
 from .wiring import TYPE_FIELDS, Neurons, find_neurons, first_known
-
-Policy = TypeVar("Policy", bound=nn.Module)
 
 
 class Activity(NamedTuple):
@@ -25,29 +24,62 @@ class Activity(NamedTuple):
     rates: Tensor
 
 
-def lesion(policy: Policy, neurons: Neurons) -> Policy:
+class _NamedNeurons:
+    """The neurons of a connectome actor. `places` are the layers whose units they are."""
+
+    def __init__(self, policy: nn.Module) -> None:
+        for network in policy.modules():
+            if isinstance(network, Network) and isinstance(roster := network.layers[0], Roster):
+                break
+        else:
+            raise ValueError(
+                "this policy has no named neurons: it was not made by make_connectome_actor"
+            )
+        self.network, self.roster = network, roster
+        kinds = (*ACTIVATIONS.values(), Population, Circuit)
+        self.places = [i for i, layer in enumerate(network.layers) if isinstance(layer, kinds)]
+        self.populations = list(map(self._population, self.places, roster.sizes))
+        self.alive = torch.cat([each.alive.cpu() for each in self.populations]).numpy()
+
+    def _population(self, place: int, size: int) -> Population:
+        """The layer's own `Population`, or a new one that does what the plain activation does."""
+        layer = self.network.layers[place]
+        if isinstance(layer, Circuit):
+            return layer.population
+        if self.network.layers[place - 1].out_features != size:
+            raise ValueError("units have been removed from this actor, so its ids no longer apply")
+        names = {kind: name for name, kind in ACTIVATIONS.items()}
+        return layer if isinstance(layer, Population) else Population(size, names[type(layer)])
+
+    def find(self, neurons: Neurons | None) -> np.ndarray:
+        if neurons is None:
+            return np.arange(len(self.roster.ids))
+        return find_neurons(self.roster.ids, self.roster.annotations, neurons)
+
+
+def lesion(policy: Model, neurons: Neurons) -> Model:
     """A copy of `policy` in which `neurons`, chosen by id or type, have a rate of zero."""
-    return _silenced(policy, _find(policy, neurons))
+    return _silenced(policy, _NamedNeurons(policy).find(neurons))
 
 
 def random_lesion(
-    policy: Policy, like: Neurons, *, among: Neurons | None = None, seed: int = 0
-) -> Policy:
+    policy: Model, like: Neurons, *, among: Neurons | None = None, seed: int = 0
+) -> Model:
     """A copy that loses as many neurons as `lesion(policy, like)` does, drawn at random.
 
     They come from `among`, by default all of the actor's neurons, and may include some of `like`.
     """
-    alive = _alive(policy)
-    size = int(alive[_find(policy, like)].sum())
-    pool = _find(policy, among)
-    pool = pool[alive[pool]]
+    named = _NamedNeurons(policy)
+    size, pool = int(named.alive[named.find(like)].sum()), named.find(among)
+    pool = pool[named.alive[pool]]
     if size > len(pool):
         raise ValueError(f"{size} neurons cannot be drawn from the {len(pool)} of {among!r}")
     return _silenced(policy, np.random.default_rng(seed).choice(pool, size, replace=False))
 
 
 def lesioned_ids(policy: nn.Module) -> np.ndarray:
-    return _network_and_roster(policy)[1].ids[~_alive(policy)]
+    named = _NamedNeurons(policy)
+    return named.roster.ids[~named.alive]
 
 
 @torch.no_grad()
@@ -59,9 +91,9 @@ def record_activity(
     The rollout's last axis is time. Memory starts from the rollout's first stored state, or from
     zero, and is cleared where an episode starts.
     """
-    network, roster = _network_and_roster(policy)
-    device = next(network.parameters()).device
-    chosen = _find(policy, neurons)
+    named = _NamedNeurons(policy)
+    network, roster, chosen = named.network, named.roster, named.find(neurons)
+    device = network.like.device
     observations = rollout["observation"]
     if not rollout.ndim or observations.shape[rollout.ndim :] != network.observation_shape:
         raise ValueError(
@@ -76,7 +108,7 @@ def record_activity(
     outputs: list[Tensor] = []
     rates, columns = [], torch.as_tensor(chosen, device=device)
     with ExitStack() as hooks:
-        for layer in [] if state else [network.layers[i] for i in _activations(network)]:
+        for layer in [] if state else [network.layers[i] for i in named.places]:
             hooks.enter_context(layer.register_forward_hook(lambda *call: outputs.append(call[2])))
         for t, observation in enumerate(flat["observation"].to(device).unbind(1)):
             _, state = network(observation[None], state, keep[None, :, t])
@@ -96,56 +128,13 @@ def _episode_starts(rollout: TensorDictBase) -> Tensor:
     return starts
 
 
-def _network_and_roster(policy: nn.Module) -> tuple[Network, Roster]:
-    for module in policy.modules():
-        if isinstance(module, Network) and isinstance(roster := module.layers[0], Roster):
-            _check_sizes(module, roster)
-            return module, roster
-    raise ValueError("this policy has no named neurons: it was not made by make_connectome_actor")
-
-
-def _check_sizes(network: Network, roster: Roster) -> None:
-    for index, size in zip(_activations(network), roster.sizes, strict=True):
-        before = network.layers[index - 1]
-        if not isinstance(network.layers[index], Circuit) and before.out_features != size:
-            raise ValueError("units have been removed from this actor, so its ids no longer apply")
-
-
-def _find(policy: nn.Module, neurons: Neurons | None) -> np.ndarray:
-    _, roster = _network_and_roster(policy)
-    if neurons is None:
-        return np.arange(len(roster.ids))
-    return find_neurons(roster.ids, roster.annotations, neurons)
-
-
-def _activations(network: Network) -> list[int]:
-    """The layers whose units are neurons, one for each of the roster's populations."""
-    kinds = (*ACTIVATIONS.values(), Population, Circuit)
-    return [index for index, layer in enumerate(network.layers) if isinstance(layer, kinds)]
-
-
-def _population(layer: nn.Module, size: int) -> Population:
-    """The layer's own `Population`, or a new one that does what the plain activation does."""
-    if isinstance(layer, Circuit | Population):
-        return layer.population if isinstance(layer, Circuit) else layer
-    return Population(size, next(name for name, kind in ACTIVATIONS.items() if type(layer) is kind))
-
-
-def _alive(policy: nn.Module) -> np.ndarray:
-    network, roster = _network_and_roster(policy)
-    places = zip(_activations(network), roster.sizes, strict=True)
-    return torch.cat([_population(network.layers[i], n).alive.cpu() for i, n in places]).numpy()
-
-
-def _silenced(policy: Policy, positions: np.ndarray) -> Policy:
+def _silenced(policy: Model, positions: np.ndarray) -> Model:
     policy = copy.deepcopy(policy)
-    network, roster = _network_and_roster(policy)
-    alive = _alive(policy)
-    alive[positions] = False
-    parts = torch.as_tensor(alive, device=next(network.parameters()).device).split(roster.sizes)
-    for index, part in zip(_activations(network), parts, strict=True):
-        population = _population(network.layers[index], len(part))
+    named = _NamedNeurons(policy)
+    named.alive[positions] = False
+    parts = torch.as_tensor(named.alive, device=named.network.like.device).split(named.roster.sizes)
+    for place, population, part in zip(named.places, named.populations, parts, strict=True):
         population.alive = part.clone()
-        if not isinstance(network.layers[index], Circuit) and not part.all():
-            network.layers[index] = population
+        if not isinstance(named.network.layers[place], Circuit) and not part.all():
+            named.network.layers[place] = population
     return policy

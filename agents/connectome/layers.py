@@ -70,9 +70,8 @@ class Synapses(SparseLinear):
             return self.signs * self.values.abs()
         if self.mode == "gains":
             received = self.log_receive_gain.index_select(0, self.edges[0])
-            return (
-                self.values * (received + self.log_send_gain.index_select(0, self.edges[1])).exp()
-            )
+            sent = self.log_send_gain.index_select(0, self.edges[1])
+            return self.values * (received + sent).exp()
         return self.values
 
     def fixed(self, like: Tensor) -> Callable[[Tensor], Tensor]:

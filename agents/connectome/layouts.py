@@ -56,12 +56,9 @@ def read_edges(table: Table) -> Edges:
 def _read_edge_list(table: Table) -> Edges:
     for role, names, examples in _NEEDED:
         if not table.find(names):
-            rows = len(table.columns[0].values)
-            table.refuse(
-                f"no column is known as {role}, such as {examples}. Those found: "
-                f"{table.list_header()}. Nor is it a square matrix ({len(table.header)} columns, "
-                f"{rows} further rows) with the same labels, or none, on both sides"
-            )
+            size = f"{len(table.header)} columns, {len(table.columns[0].values)} further rows"
+            matrix = f"a square matrix ({size}) with the same labels, or none, on both sides"
+            table.refuse_without(role, examples, f". Nor is it {matrix}")
     pre, post, count = (table.find(names)[0] for _, names, _ in _NEEDED)
     if not len(pre.values):
         table.refuse("there are no connections below the header")

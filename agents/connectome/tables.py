@@ -8,6 +8,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -26,7 +27,8 @@ MAX_COLUMNS = 25_000
 
 _HEAD_LINES = 50
 _SEPARATORS = "\t;,| "
-_ARROW_FORMATS = {b"PAR1": "parquet", b"ARRO": "ipc"}
+_PARQUET, _FEATHER = b"PAR1", b"ARRO"
+_FILLED = re.compile(r'[^\s,;|"]', re.ASCII)
 
 HeaderTest = Callable[[Sequence[str]], bool]
 
@@ -70,9 +72,10 @@ class Table:
     def refuse(self, cause: str) -> NoReturn:
         raise ValueError(f"{self.path}, row {self.header_row}: {cause}")
 
-    def list_header(self) -> str:
+    def refuse_without(self, role: str, examples: str, remark: str = "") -> NoReturn:
         names = ", ".join(repr(name[:40]) for name in self.header[:12])
-        return names + (", ..." if len(self.header) > 12 else "")
+        names += ", ..." if len(self.header) > 12 else ""
+        self.refuse(f"no column is known as {role}, such as {examples}. Found: {names}{remark}")
 
 
 def read_table(path: Path, is_header: HeaderTest, *, split_at_spaces: bool = True) -> Table:
@@ -85,8 +88,8 @@ def read_table(path: Path, is_header: HeaderTest, *, split_at_spaces: bool = Tru
     if magic == b"PK\x03\x04":
         raise ValueError(f"{path} is a zip archive or a workbook: unpack it, or save it as CSV")
     try:
-        if magic in _ARROW_FORMATS:
-            return _read_arrow(path, _ARROW_FORMATS[magic])
+        if magic in (_PARQUET, _FEATHER):
+            return _read_arrow(path, magic)
         data = _gunzip(path) if magic.startswith(b"\x1f\x8b") else path.read_bytes()
         return _read_text(path, _as_utf8(path, data), is_header, split_at_spaces)
     except (pa.ArrowException, OSError, EOFError, zlib.error, csv.Error, UnicodeError) as error:
@@ -105,12 +108,12 @@ def _check_shape(path: Path, rows: int, columns: int) -> None:
         raise ValueError(f"{path} has {columns:,} columns, and the limit is {MAX_COLUMNS:,}")
 
 
-def _read_arrow(path: Path, kind: str) -> Table:
+def _read_arrow(path: Path, magic: bytes) -> Table:
     from pyarrow import dataset  # slow to import
 
     # From an open file, so that the name is never taken for a URL.
     with pa.OSFile(str(path)) as file:
-        form = dataset.ParquetFileFormat() if kind == "parquet" else dataset.IpcFileFormat()
+        form = dataset.ParquetFileFormat() if magic == _PARQUET else dataset.IpcFileFormat()
         source = form.make_fragment(file)
         _check_shape(path, source.count_rows(), len(source.physical_schema))
         table = source.to_table()
@@ -160,14 +163,9 @@ def _read_text(path: Path, data: bytes, is_header: HeaderTest, split_at_spaces: 
 
 def _first_lines(path: Path, data: bytes) -> dict[int, str]:
     """The first lines that hold anything, by row number."""
-    head, row, position = {}, 1, 0
-    for match in re.finditer(rb"(?m)^.*?[^\s,;|\"].*", data[: 2**24]):
-        row += data.count(b"\n", position, match.start())
-        position = match.start()
-        head[row] = match.group().decode(errors="ignore")
-        if len(head) == _HEAD_LINES:
-            break
-    if not head:
+    lines = enumerate(data[: 2**24].decode(errors="ignore").split("\n"), start=1)
+    filled = ((row, line) for row, line in lines if _FILLED.search(line))
+    if not (head := dict(islice(filled, _HEAD_LINES))):
         raise ValueError(f"{path} is empty")
     return head
 
@@ -214,7 +212,7 @@ def _parse_rows(
     skipped, ragged = [], []
 
     def on_invalid_row(row: Any) -> str:
-        harmless = row.text.startswith("#") or not row.text.strip(_SEPARATORS + '"')
+        harmless = row.text.startswith("#") or not _FILLED.search(row.text)
         (skipped if harmless else ragged).append(row)
         return "skip" if harmless else "error"
 

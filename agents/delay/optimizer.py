@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from .common import check_saved, parameters_of
 FORMAT = 1
 
 # For each parameter that had a gradient: [gradient], or [gradient, weight] when compensating.
-Queued = dict[Tensor, Sequence[Tensor]]
+Queued = dict[Tensor, list[Tensor]]
 
 
 def compensated(gradient: Tensor, then: Tensor, now: Tensor, strength: float) -> Tensor:
@@ -82,7 +82,10 @@ class DelayedOptimizer(Optimizer):
             with torch.enable_grad():
                 loss = closure()
         parameters = parameters_of(self)
-        newest = _copy_gradients(parameters, with_weights=self._compensation > 0)
+        # Copies, since callers zero or reuse their gradient buffers.
+        newest = {p: [p.grad.detach().clone()] for p in parameters if p.grad is not None}
+        for parameter, entry in newest.items() if self._compensation else ():
+            entry.append(parameter.detach().clone())
         if len(self._queue) == self._delay:
             self._apply_oldest(parameters)
         self._queue.append(newest)
@@ -189,18 +192,7 @@ def _check_delayable(optimizer: Optimizer) -> None:
         ) from None
 
 
-def _copy_gradients(parameters: list[Tensor], *, with_weights: bool) -> Queued:
-    """Copies, since callers zero or reuse their gradient buffers."""
-    found = {p: gradient for p in parameters if (gradient := p.grad) is not None}
-    if not found:
-        return {}
-    columns = [list(found.values()), list(found)] if with_weights else [list(found.values())]
-    with torch.no_grad():
-        copies = [torch._foreach_mul(column, 1) for column in columns]
-    return dict(zip(found, zip(*copies, strict=True), strict=True))
-
-
-def _in_order(queued: Queued, parameters: list[Tensor]) -> list[Sequence[Tensor]]:
+def _in_order(queued: Queued, parameters: list[Tensor]) -> list[list[Tensor]]:
     """One list for each parameter, empty where it had no gradient."""
     ordered = [queued.get(parameter, []) for parameter in parameters]
     if sum(map(bool, ordered)) < len(queued):

@@ -32,7 +32,11 @@ def apply_masks(
     plan = []
     for path, values in wanted.items():
         layer, name = pruned.get(path) or _find_parameter(model, path)
-        _check_maskable(layer, path)
+        if not _takes_masks(layer):
+            raise ValueError(
+                f"{path!r} belongs to a {type(layer).__name__}, which can't be masked. "
+                f"These can: {', '.join(kind.__name__ for kind in MASKED_FORMS)}"
+            )
         plan.append((path, layer, name, as_mask(values, getattr(layer, name).shape, path)))
 
     optimizers = list(optimizers)
@@ -88,7 +92,7 @@ def maskable_weights(model: nn.Module) -> dict[str, nn.Parameter]:
     return {
         f"{prefix}.{name}".lstrip("."): weight
         for prefix, layer in model.named_modules()
-        if isinstance(layer, Masked) or type(layer) in MASKED_FORMS
+        if _takes_masks(layer)
         for name, weight in layer.named_parameters(recurse=False)
         if weight.ndim > 1
     }
@@ -102,14 +106,9 @@ def _find_parameter(model: nn.Module, path: str) -> tuple[nn.Module, str]:
     return model.get_submodule(prefix), name
 
 
-def _check_maskable(layer: nn.Module, path: str) -> None:
+def _takes_masks(layer: nn.Module) -> bool:
     # A subclass may read its weight in a way of its own, and would then ignore the mask.
-    if not isinstance(layer, Masked) and type(layer) not in MASKED_FORMS:
-        kinds = ", ".join(kind.__name__ for kind in MASKED_FORMS)
-        raise ValueError(
-            f"{path!r} belongs to a {type(layer).__name__}, which can't be masked. "
-            f"These can: {kinds}"
-        )
+    return isinstance(layer, Masked) or type(layer) in MASKED_FORMS
 
 
 def _pruned_parameters(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:

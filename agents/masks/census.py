@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import nn
 
 from .apply import maskable_weights
@@ -22,10 +21,9 @@ class Count(NamedTuple):
 def count_by_layer(model: nn.Module) -> dict[str, Count]:
     """For each weight matrix, by its name in `named_parameters()`."""
     counts = {path: Count(w.numel(), w.numel()) for path, w in maskable_weights(model).items()}
-    masks = {path: mask for path, _, mask in masked_weights(model) if path in counts}
-    if masks:
-        active = torch.stack([mask.count_nonzero() for mask in masks.values()]).tolist()
-        counts.update({p: Count(n, counts[p].total) for p, n in zip(masks, active, strict=True)})
+    for path, weight, mask in masked_weights(model):
+        if path in counts:
+            counts[path] = Count(int(mask.count_nonzero()), weight.numel())
     for path, layer in model.named_modules():
         if isinstance(layer, SparseLinear):
             counts[path] = Count(layer.edges.shape[1], layer.in_features * layer.out_features)

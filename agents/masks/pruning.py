@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from .allocation import active_counts, largest
 from .apply import apply_masks, maskable_weights, set_mask
-from .layers import MaskedWeight, mask_of, masked_weights
+from .layers import MaskedWeight, masked_weights
 
 Scope = Literal["erk", "uniform", "global"]
 
@@ -27,12 +27,8 @@ def cosine_fraction(initial: float, progress: float) -> float:
 
 def prunable(model: nn.Module) -> list[MaskedWeight]:
     """The model's weight matrices with their masks. Those that have none get a full one."""
-    bare = {
-        path: 1
-        for path in maskable_weights(model)
-        if mask_of(model.get_submodule(path.rpartition(".")[0]), path.rpartition(".")[2]) is None
-    }
-    if bare:
+    masked = {target.path for target in masked_weights(model)}
+    if bare := {path: 1 for path in maskable_weights(model) if path not in masked}:
         apply_masks(model, bare)
     return [target for target in masked_weights(model) if target.weight.ndim > 1]
 

@@ -37,10 +37,9 @@ class HiddenLayer(NamedTuple):
 def hidden_layers(network: Network) -> dict[str, HiddenLayer]:
     """The layers that can lose units, in order, by names such as "layers.0"."""
     layers = list(network.layers)
-    places = [place for place, layer in enumerate(layers) if not _is_passive(layer)]
+    specs = {place: layer_spec(x) for place, x in enumerate(layers) if not _is_passive(x)}
     found = {}
-    for start, end in pairwise(places):
-        source, target = layer_spec(layers[start]), layer_spec(layers[end])
+    for (start, source), (end, target) in pairwise(specs.items()):
         if not (source and target and _is_mixing(source) and _is_mixing(target) and target.inputs):
             continue
         between = layers[start + 1 : end]

@@ -39,25 +39,20 @@ class LayerSpec(NamedTuple):
 
     @property
     def sides(self) -> list[Units]:
-        return (
-            [self.outputs] if self.inputs in (None, self.outputs) else [self.inputs, self.outputs]
-        )
+        return [units for units in dict.fromkeys((self.inputs, self.outputs)) if units]
 
 
 def spec_of(layer: nn.Module) -> LayerSpec | None:
     """How to shrink `layer`, or None if that is not known."""
     spec = _describe(layer)
-    if spec is None or not _has_stock_forward(layer):
+    stock = isinstance(layer, Masked) or type(layer).forward.__module__.startswith("torch.nn.")
+    if spec is None or not stock:
         return None
     named = {axis.name for units in spec.sides for axis in units.axes}
     known = named | {f"{name}_mask" for name in named} | {"num_batches_tracked"}
     held = {name for name, _ in (*layer.named_parameters(), *layer.named_buffers())}
     # Anything else, such as the factors of a weight norm, would be left at its old size.
     return spec if held <= known else None
-
-
-def _has_stock_forward(layer: nn.Module) -> bool:
-    return isinstance(layer, Masked) or type(layer).forward.__module__.startswith("torch.nn.")
 
 
 def _describe(layer: nn.Module) -> LayerSpec | None:

@@ -1,8 +1,9 @@
 """Replaces a submodule, with the optimisers following."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from ..masks.apply import Model
@@ -54,7 +55,7 @@ def find_module(model: nn.Module, name: str) -> nn.Module:
     return modules[name]
 
 
-def _neighbours(model: nn.Module, name: str, optimizers: Sequence[Optimizer]) -> dict[str, Tensor]:
+def _neighbours(model: nn.Module, name: str, optimizers: Sequence[Optimizer]) -> dict[str, Any]:
     """The trained parameters of the nearest ancestor that has some."""
     while name:
         name = name.rpartition(".")[0]

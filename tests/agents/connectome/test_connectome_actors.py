@@ -18,7 +18,7 @@ from sparsefly.agents.connectome import (
     record_activity,
     synthetic_mushroom_body,
 )
-from sparsefly.agents.connectome.weights import damp_loops, initial_weights
+from sparsefly.agents.connectome.actor import damp_loops, initial_weights
 from sparsefly.agents.networks.blueprint import describe_actor, rebuild_actor
 from sparsefly.collectors import make_collector
 from sparsefly.envs import make_env
