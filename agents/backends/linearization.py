@@ -14,7 +14,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..masks.layers import MaskedLinear, mask_of, masked_weight
+from ..masks.layers import MaskedLinear, masked_weight, masked_weights
 from ..natural.fisher import Fisher, unflatten
 from ..networks.modules import Actor
 from ..networks.network import AppendLogStd
@@ -71,7 +71,7 @@ class LinearizedFisher(Fisher):
         for layer in self._layers:
             x = layer.run(x)
         self._outputs, self._share = x, (weight / weight.sum().clamp(min=1)).reshape(-1, 1)
-        self._products = 0
+        self._masks, self._products = list(masked_weights(network)), 0
         self._replay: Callable[[Tensor], Tensor] | None = None
 
     def __matmul__(self, vector: Tensor) -> Tensor:
@@ -86,14 +86,17 @@ class LinearizedFisher(Fisher):
 
     @torch.no_grad()
     def _product(self, tangents: Mapping[Tensor, Tensor]) -> ByParameter:
-        tangents = {p: t if p.requires_grad else t * 0 for p, t in tangents.items()}
+        tangents = self._masked({p: t if p.requires_grad else t * 0 for p, t in tangents.items()})
         flowing: Any = None
         for layer in self._layers:
             flowing = layer.jvp(flowing, tangents)
         flowing, gradients = self._head.metric(self._outputs, flowing) * self._share, {}
         for layer in reversed(self._layers):
             flowing = layer.vjp(flowing, gradients, to_inputs=layer is not self._layers[0])
-        return gradients
+        return self._masked(gradients)
+
+    def _masked(self, parts: ByParameter) -> ByParameter:
+        return parts | {p: torch.where(mask, parts[p], 0.0) for _, p, mask in self._masks}
 
 
 def _written_out(layer: Any, state: State, keep: Any) -> Any:
@@ -101,11 +104,6 @@ def _written_out(layer: Any, state: State, keep: Any) -> Any:
         return _LSTM(layer, state, keep)
     kinds = {nn.Tanh: _Activation, nn.ReLU: _Activation, AppendLogStd: _LogStd}
     return kinds.get(type(layer), _Linear)(layer)
-
-
-def _through_mask(layer: nn.Module, name: str, values: Tensor) -> Tensor:
-    mask = mask_of(layer, name)
-    return values if mask is None else torch.where(mask, values, 0.0)
 
 
 class _Linear:
@@ -117,16 +115,11 @@ class _Linear:
         return F.linear(x, self._weight, masked_weight(self._layer, "bias"))
 
     def jvp(self, dx: Tensor | None, tangents: ByParameter) -> Tensor:
-        layer = self._layer
-        d_bias = None if layer.bias is None else _through_mask(layer, "bias", tangents[layer.bias])
-        moved = F.linear(self._x, _through_mask(layer, "weight", tangents[layer.weight]), d_bias)
+        moved = F.linear(self._x, tangents[self._layer.weight], tangents.get(self._layer.bias))
         return moved if dx is None else moved.addmm_(dx, self._weight.T)
 
     def vjp(self, d: Tensor, gradients: ByParameter, to_inputs: bool) -> Tensor | None:
-        layer = self._layer
-        if layer.bias is not None:
-            gradients[layer.bias] = _through_mask(layer, "bias", d.sum(0))
-        gradients[layer.weight] = _through_mask(layer, "weight", d.T @ self._x)
+        gradients[self._layer.weight], gradients[self._layer.bias] = d.T @ self._x, d.sum(0)
         return d @ self._weight if to_inputs else None
 
 
@@ -164,11 +157,11 @@ class _LogStd:
 
 class _LSTM:
     def __init__(self, layer: ResettableLSTM, state: State, keep: Tensor) -> None:
-        self._owner, self._state, self._keep = layer, state, keep
-        self._names = [layer.parameter_names(depth) for depth in range(layer.num_layers)]
+        self._state, self._keep = state, keep
+        names = list(map(layer.parameter_names, range(layer.num_layers)))
+        self._weights = [[getattr(layer, name) for name in each] for each in names]
         self._layers = [
-            FixedLSTM(*(masked_weight(layer, name).detach() for name in names))
-            for names in self._names
+            FixedLSTM(*(masked_weight(layer, n).detach() for n in each)) for each in names
         ]
         self._zero = torch.zeros_like(state[CELL_KEY][:, 0])
 
@@ -179,16 +172,14 @@ class _LSTM:
         return x.flatten(0, 1)
 
     def jvp(self, dx: Any, tangents: ByParameter) -> Tensor:
-        dx, owner = None if dx is None else dx.unflatten(0, self._keep.shape), self._owner
-        for layer, names in zip(self._layers, self._names, strict=True):
-            d_weights = [_through_mask(owner, n, tangents[getattr(owner, n)]) for n in names]
-            dx, _ = layer.jvp(dx, self._zero, self._zero, d_weights)
+        dx = None if dx is None else dx.unflatten(0, self._keep.shape)
+        for layer, weights in zip(self._layers, self._weights, strict=True):
+            dx, _ = layer.jvp(dx, self._zero, self._zero, [tangents[w] for w in weights])
         return dx.flatten(0, 1)
 
     def vjp(self, d: Any, gradients: ByParameter, to_inputs: bool) -> Tensor | None:
-        d, owner = d.unflatten(0, self._keep.shape), self._owner
+        d = d.unflatten(0, self._keep.shape)
         for depth in reversed(range(len(self._layers))):
             d, _, _, found = self._layers[depth].vjp(d, self._zero, to_inputs or depth > 0)
-            for name, gradient in zip(self._names[depth], found, strict=True):
-                gradients[getattr(owner, name)] = _through_mask(owner, name, gradient)
+            gradients.update(zip(self._weights[depth], found, strict=True))
         return None if d is None else d.flatten(0, 1)

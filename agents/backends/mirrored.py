@@ -27,7 +27,7 @@ CHECKSUMS = {
     "natural.divergence": 0x7FFB39CF,
     "natural.fisher": 0x1EFB6734,
     "networks.adapter": 0x892276F8,
-    "networks.heads": 0x45B3E330,
+    "networks.heads": 0x7892A92E,
     "networks.modules": 0x6025FF45,
     "networks.network": 0x63E86F74,
     "networks.normalizer": 0xE1BC5BA5,

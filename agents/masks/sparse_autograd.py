@@ -18,11 +18,8 @@ def sparse_linear(pattern: Pattern, weights: Tensor, input: Tensor, bias: Tensor
             f"but the input has shape {tuple(input.shape)}"
         )
     x = input if input.ndim == 2 else input.reshape(-1, pattern.in_features)
-    if _is_reverse_mode_only(weights, x, bias):
-        out = _Layer.apply(pattern, weights, x, bias)
-    else:
-        values = _run(_Move, pattern, weights) if weights.ndim == 2 else weights
-        out = _run(_Product, pattern, values, x, None, bias)
+    values = _run(_Move, pattern, weights) if weights.ndim == 2 else weights
+    out = _run(_Product, pattern, values, x, None, bias)
     return out if input.ndim == 2 else out.view(*input.shape[:-1], pattern.out_features)
 
 
@@ -53,36 +50,6 @@ def is_traced(input: Tensor) -> bool:
 def is_unwrapped(tensor: Tensor) -> bool:
     """False for the stand-ins that `torch.func` passes, which have no memory of their own."""
     return torch.func.debug_unwrap(tensor) is tensor
-
-
-class _Layer(torch.autograd.Function):
-    """The whole layer as one node, for plain training, where a node costs as much as a product."""
-
-    @staticmethod
-    def forward(ctx: Any, *args: Any) -> Tensor:
-        ctx.pattern, weights, x, bias = args
-        # Like the dense product, a masked layer keeps a copy, and so allows a step before backward.
-        ctx.weights, values = weights, ctx.pattern.gather(weights) if weights.ndim == 2 else weights
-        ctx.save_for_backward(values, x)
-        return ctx.pattern.forward(values, x, bias)
-
-    @staticmethod
-    def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
-        (grad,), (values, x), pattern, weights = (
-            cotangents,
-            ctx.saved_tensors,
-            ctx.pattern,
-            ctx.weights,
-        )
-        _, to_weights, to_x, to_bias = ctx.needs_input_grad
-        if weights.ndim == 2 and torch.is_grad_enabled():  # a higher order must reach the weights
-            now = _run(_Move, pattern, weights)
-            values = values + (now - now.detach())
-        dx = _run(_Product, pattern, values, None, grad, None) if to_x else None
-        d_values = _run(_Product, pattern, None, x, grad, None) if to_weights else None
-        if d_values is not None and weights.ndim == 2:
-            d_values = _run(_Move, pattern, d_values)
-        return None, d_values, dx, grad.sum(0) if to_bias else None
 
 
 class _Move(torch.autograd.Function):
@@ -182,12 +149,6 @@ class _Product(torch.autograd.Function):
         batch = args[mapped[0]].movedim(in_dims[mapped[0]], 0)
         out = _run(_Product, *_replaced(args, mapped[0], batch.flatten(0, 1)))
         return out.unflatten(0, batch.shape[:2]), 0
-
-
-def _is_reverse_mode_only(*operands: Tensor | None) -> bool:
-    tensors = [operand for operand in operands if operand is not None]
-    wanted = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    return wanted and all(map(is_plain, tensors))
 
 
 def is_plain(tensor: Tensor) -> bool:

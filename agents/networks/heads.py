@@ -50,10 +50,6 @@ class Gaussian(Head):
         mean, log_std = outputs.chunk(2, -1)
         return {"loc": mean, "scale": _exp(log_std)}
 
-    def distribution(self, outputs: Tensor) -> D.Distribution:
-        normal = D.Normal(*self.parameters(outputs).values(), validate_args=False)
-        return D.Independent(normal, 1, validate_args=False)
-
     def act(self, outputs: Tensor, deterministic: bool) -> Tensor:
         mean, log_std = outputs.chunk(2, -1)
         if deterministic:

@@ -37,12 +37,12 @@ class Layout(NamedTuple):
 def layout_of(network: Network) -> Layout | None:
     """None for a network of any other form, or whose parts don't fit together."""
     parts, width, memory = linked(network.layers), network.observation_shape, []
-    if type(parts[0]) is ResettableLSTM and compiled_for(network.like):
+    if list(map(type, parts[:1])) == [ResettableLSTM] and compiled_for(network.like):
         lstm = parts.pop(0)
         names = [name for depth in range(lstm.num_layers) for name in lstm.parameter_names(depth)]
         memory = [(getattr(lstm, name), mask_of(lstm, name)) for name in names]
         width = (lstm.hidden_size,) if width == lstm.weight_ih_l0.shape[1:] else None
-    log_std = [parts.pop().log_std] if parts and type(parts[-1]) is AppendLogStd else []
+    log_std = [parts.pop().log_std] if list(map(type, parts[-1:])) == [AppendLogStd] else []
     fits = (
         [type(part) for part in parts] == [list]
         and parts[0][0].weight.shape[1:] == width

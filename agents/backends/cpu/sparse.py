@@ -36,10 +36,7 @@ def multiply(runs: Runs, values: Tensor, x: Tensor, bias: Tensor | None) -> Tens
     out = x.new_empty(len(x), runs.height)
     offsets = np.zeros(runs.height, np.float32) if bias is None else _array(bias)
     matrix = *runs.indices, _array(_in_order(values, runs)), offsets
-    if len(x) <= 2:
-        _multiply_vectors(_work(runs, x), *matrix, _array(x), out.numpy())
-    else:
-        _multiply_tiles(_work(runs, x), *matrix, *_strided(x), out.numpy(), _scratch(x))
+    _multiply_tiles(_work(runs, x), *matrix, *_strided(x), out.numpy(), _scratch(x))
     return out
 
 
@@ -138,31 +135,6 @@ def _correlate_block(
 def _load_wide(array: Any, at: int) -> tuple[Any, Any, Any, Any]:
     first, second = load(array, at), load(array, at + LANES)
     return first, second, load(array, at + 2 * LANES), load(array, at + 3 * LANES)
-
-
-@Threaded
-def _multiply_vectors(
-    parts: int,
-    blocks: Any,
-    rows: Any,
-    starts: Any,
-    columns: Any,
-    values: Any,
-    bias: Any,
-    x: Any,
-    out: Any,
-) -> None:
-    for part in prange(parts):
-        begin, end = share(len(blocks) - 1, 1, np.intp(part), parts)
-        for sample in range(len(x)):
-            for row in range(begin * BLOCK, min(end * BLOCK, len(bias))):
-                out[sample, row] = bias[row]
-            for index in range(begin, end):
-                for run in range(blocks[index], blocks[index + 1]):
-                    total = np.float32(0.0)
-                    for edge in range(starts[run], starts[run + 1]):
-                        total += values[edge] * x[sample, columns[edge]]
-                    out[sample, index * BLOCK + rows[run]] += total
 
 
 @Threaded

@@ -50,7 +50,7 @@ class CompiledProducts(FastPath):
         (dense,) = args
         mask, found = torch.rand_like(dense) < 0.2, {}
         matrix, values = result(*mask.nonzero().T, dense.shape), dense[mask]
-        for rows in (1, 9, 70):  # each has a kernel or a tile width of its own
+        for rows in (9, 70):  # each has a tile width of its own
             x, grad = (dense.new_empty(rows, size).normal_() for size in (140, 150))
             found[f"product of {rows}"] = matrix.multiply(values, x, grad[0])
             found[f"gradient of {rows}"] = matrix.correlate(grad, x)
