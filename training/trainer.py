@@ -83,7 +83,6 @@ class Trainer:
         self._new_collector = partial(
             make_collector,
             env,
-            agent.actor,
             frames_per_batch=frames_per_batch,
             kind=collector,
             workers=workers,
@@ -91,13 +90,10 @@ class Trainer:
             worker_context=partial(serving, Backend(self._backend.is_eager)),
         )
         with serving(self._backend):
-            self._collector = self._new_collector()
+            self._start_collecting()
             if collector in ("multi_sync", "ray") and hasattr(type(agent.actor), "shortcut"):
                 agent.actor.shortcut()  # workers choose as this does, and this one is reported
-        if self._collector.slow_because:
-            self._backend.report("rollout", self._collector.slow_because)
         self._frames_per_iteration = frames_per_batch * self._updates
-        self._episodes = EpisodeTracker()
         self._unreported = describe_topology(agent)
         self._phase = "between"  # iterations; or, if an error cut one short, what it was doing
 
@@ -138,7 +134,7 @@ class Trainer:
         if isinstance(self.env, EnvBase):
             result = evaluate(self.agent.actor, self.env, episodes=episodes, seed=seed)
             self.env.set_seed(seed + 1 + self.iteration)
-            self._collector, self._episodes = self._new_collector(), EpisodeTracker()
+            self._start_collecting()
             return result
         env = self.env()
         try:
@@ -237,7 +233,16 @@ class Trainer:
             notes=notes,
         )
 
+    def _start_collecting(self) -> None:
+        self._actor, self._episodes = self.agent.actor, EpisodeTracker()
+        self._collector = self._new_collector(self._actor)
+        if self._collector.slow_because:
+            self._backend.report("rollout", self._collector.slow_because)
+
     def _collect(self) -> TensorDictBase:
+        if self.agent.actor is not self._actor:  # the loop body has put another in its place
+            self._collector.close()
+            self._start_collecting()
         self._phase = "collecting"
         try:
             batch = self._collector.collect()

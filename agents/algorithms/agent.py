@@ -26,6 +26,7 @@ from .rollout import from_format_1, minibatches, policy_weight, read_rollout
 Metrics = Mapping[str, float | str | Tensor]
 
 _STATE_FORMAT = 2
+_OF_THE_LOSS = ("actor", "critic", "clip", "entropy_weight", "value_weight")
 
 
 class Agent(ABC):
@@ -113,11 +114,7 @@ class Agent(ABC):
 
     def minibatches(self, rollout: TensorDictBase, size: int | None) -> Iterator[TensorDictBase]:
         """One shuffled pass. They hold whole sequences if a network has a memory."""
-        return minibatches(rollout, size, self.is_recurrent)
-
-    @property
-    def is_recurrent(self) -> bool:
-        return adapter.is_recurrent(self.actor) or adapter.is_recurrent(self.critic)
+        return minibatches(rollout, size, any(map(adapter.is_recurrent, (self.actor, self.critic))))
 
     @torch.no_grad()
     def estimate_advantages(
@@ -203,8 +200,8 @@ class Agent(ABC):
         if isinstance(value, Optimizer) and value not in self.optimizers:
             place = self.optimizers.index(old) if old in self.optimizers else len(self.optimizers)
             self.optimizers[place : place + 1] = [value]
-        if name in ("actor", "critic") and getattr(vars(self).get("loss"), name, self) is old:
-            setattr(vars(self)["loss"], name, value)
+        if name in _OF_THE_LOSS and hasattr(loss := vars(self).get("loss"), name):
+            setattr(loss, name, value)
         super().__setattr__(name, value)
 
     def _other_tensors(self) -> dict[str, Tensor]:
@@ -225,15 +222,18 @@ class Agent(ABC):
 
     def _adam(
         self, parameters: Iterable[Tensor], rate: float, delay: int = 0, **options: Any
-    ) -> None:
-        """Add an optimiser. Its rate falls with `decay_rates`."""
-        trainable = [p for p in parameters if p.requires_grad]
+    ) -> Optimizer:
+        group = {"params": [p for p in parameters if p.requires_grad], "initial_lr": rate}
         fused = self.device.type in ("cpu", "cuda")
-        adam = Adam([{"params": trainable, "initial_lr": rate}], rate, fused=fused, **options)
-        self.optimizers.append(DelayedOptimizer(adam, delay) if delay else adam)
+        adam = Adam([group | {"decayed": [rate, 1.0]}], rate, fused=fused, **options)
+        return DelayedOptimizer(adam, delay) if delay else adam
 
     def decay_rates(self, progress: float) -> None:
-        """Set each learning rate to its first value times 1 − `progress`."""
-        for optimizer in self.optimizers:
-            for group in optimizer.param_groups:
-                group["lr"] = group.setdefault("initial_lr", group["lr"]) * max(1.0 - progress, 0.0)
+        """Lower each learning rate linearly, from wherever a user or a scheduler last put it."""
+        for group in (group for optimizer in self.optimizers for group in optimizer.param_groups):
+            rate, share = group.get("decayed", (group["lr"], 1.0))
+            if group["lr"] != rate or "initial_lr" not in group:
+                group["initial_lr"] = float(group["lr"]) / (share or 1.0)
+            share = max(1.0 - progress, 0.0)
+            group["lr"] = group["initial_lr"] * share
+            group["decayed"] = [group["lr"], share]

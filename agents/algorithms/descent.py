@@ -8,10 +8,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 
-def gradient_step(optimizer: Optimizer, loss: Tensor, max_norm: float | None = None) -> Tensor:
+def gradient_step(
+    optimizers: list[Optimizer], loss: Tensor, max_norm: float | None = None
+) -> Tensor:
     """Go down the gradient, and return its norm before clipping. NaN never reaches the weights."""
-    parameters = [p for group in optimizer.param_groups for p in group["params"]]
-    optimizer.zero_grad()
+    parameters = [p for each in optimizers for group in each.param_groups for p in group["params"]]
+    for optimizer in optimizers:
+        optimizer.zero_grad()
     loss.backward()
     gradients = [p.grad for p in parameters if p.grad is not None]
     norm = nn.utils.get_total_norm(gradients)
@@ -21,7 +24,8 @@ def gradient_step(optimizer: Optimizer, loss: Tensor, max_norm: float | None = N
     if not (norm.is_cpu and math.isfinite(norm)):
         for gradient in gradients:
             gradient.masked_fill_(~norm.isfinite(), 0.0)
-    optimizer.step()
+    for optimizer in optimizers:
+        optimizer.step()
     return norm
 
 

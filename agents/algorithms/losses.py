@@ -138,6 +138,6 @@ def total_loss(agent: Any, minibatch: TensorDictBase) -> tuple[Tensor, Terms]:
             raise ValueError(f"the penalty {name!r} must give a scalar tensor, not {found}")
         if name in terms or name in _LOGGED:
             raise ValueError(f"the agent already logs {name!r}: give the penalty another name")
-        terms[name] = term.reshape(())
+        terms[name] = term.reshape(()).to(agent.device)
         parts.append(terms[name])
     return reduce(torch.add, parts), {name: term.detach() for name, term in terms.items()}

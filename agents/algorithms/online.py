@@ -52,7 +52,7 @@ class OnlineActorCritic(Agent):
                 "OnlineActorCritic takes networks from make_actor and make_critic. For models of "
                 "your own, write the loss and give it to StepLearner"
             )
-        if self.is_recurrent:
+        if self.actor.initial_state(1) or self.critic.initial_state(1):
             raise ValueError(
                 "OnlineActorCritic can't train a memory: its gradient reaches back only one step. "
                 "Use PPO or TRPO with a recurrent network"
@@ -66,7 +66,7 @@ class OnlineActorCritic(Agent):
         ):
             if not list(part.parameters()):
                 raise ValueError("OnlineActorCritic needs an actor with a hidden layer to encode")
-            self._adam(part.parameters(), rate, delay, eps=1e-5)
+            self.optimizers.append(self._adam(part.parameters(), rate, delay, eps=1e-5))
         self._decay, self._entropy_weight = decay, entropy_weight
         self._learner = StepLearner(self._loss, self.optimizers, max_grad_norm=max_grad_norm)
 

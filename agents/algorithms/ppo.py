@@ -64,8 +64,9 @@ class PPO(Agent):
         self.gae_lambda, self.recompute_advantages = gae_lambda, recompute_advantages
         self.max_grad_norm, self.max_kl, self.lag = max_grad_norm, max_kl, lag
         options = {"eps": 1e-5, "weight_decay": weight_decay, "decoupled_weight_decay": True}
-        self._adam(self.parameters(), learning_rate, delay, **options)
+        self.optimizer = self._adam(self.parameters(), learning_rate, delay, **options)
 
+    @torch.inference_mode(False)
     def update(self, batch: TensorDictBase, progress: float = 0.0) -> Metrics:
         rollout = self.read(batch)
         if self.lag:
@@ -97,7 +98,7 @@ class PPO(Agent):
                 loss, terms = total_loss(self, minibatch)
                 if self.max_kl is not None and _kl(terms) > self.max_kl and records:
                     return means([*records, terms]) | {"gradient_steps": len(records)}
-                norm = gradient_step(self.optimizers[0], loss, self.max_grad_norm)
+                norm = gradient_step(self.optimizers, loss, self.max_grad_norm)
                 records.append(terms | {"grad_norm": norm})
         return means(records) | {"gradient_steps": len(records)}
 

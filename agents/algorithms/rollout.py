@@ -5,6 +5,7 @@ A rollout is a TensorDict [env, time] in TorchRL's format. It always holds `is_i
 """
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -14,16 +15,24 @@ from torch import Tensor
 from ..networks import adapter
 from ..networks.modules import LOG_PROB_KEY
 
+_FLAGS = ("is_init", ("next", "reward"), ("next", "done"), ("next", "terminated"))
 
+
+@torch.inference_mode(False)
+@torch.no_grad()
 def read_rollout(batch: TensorDictBase, actor: Any) -> TensorDictBase:
-    """The batch's last axis is time. The batch is left unchanged, and shares its tensors."""
+    """The batch's last axis is time. The batch is left unchanged, and may share its tensors."""
     if ("collector", "mask") in batch:
         raise ValueError("the batch is padded: collect it with split_trajs=False")
     # Each step's next state is as large as all else together, and is the following step's state.
-    rollout = batch.exclude("value_target", *map(adapter.next_key, adapter.state_keys(actor)))
-    rollout = rollout.contiguous()
-    rollout = rollout if rollout.ndim == 2 else rollout.reshape(-1, batch.shape[-1])
-    rollout.names = None  # they slow every indexing
+    unwanted = {"value_target", *map(adapter.next_key, adapter.state_keys(actor))}
+    shape, entries = (batch.numel() // batch.shape[-1], batch.shape[-1]), {}
+    for key in batch.exclude(*unwanted).keys(include_nested=True, leaves_only=True):
+        with suppress(RuntimeError):  # an entry that is ragged is left out
+            value = batch.get(key).detach()
+            tail = (1,) if key in _FLAGS else value.shape[batch.ndim :]
+            entries[key] = (value.clone() if value.is_inference() else value).reshape(*shape, *tail)
+    rollout = TensorDict(entries, shape)
     starts = rollout["next", "done"].roll(1, 1)
     starts[:, 0] = rollout["is_init"][:, 0] if "is_init" in rollout else False
     ids = rollout.get(("collector", "traj_ids"), None)
@@ -35,9 +44,8 @@ def read_rollout(batch: TensorDictBase, actor: Any) -> TensorDictBase:
         )
     rollout["is_init"] = starts
     stored = rollout.get((getattr(actor, "log_prob_keys", None) or [LOG_PROB_KEY])[0], None)
-    with torch.no_grad():
-        log_prob = adapter.log_prob(actor, rollout) if stored is None else stored
-        return rollout.set(LOG_PROB_KEY, log_prob.reshape(*rollout.shape, -1).sum(-1))
+    log_prob = adapter.log_prob(actor, rollout) if stored is None else stored
+    return rollout.set(LOG_PROB_KEY, log_prob.reshape(*shape, -1).sum(-1))
 
 
 def policy_weight(steps: TensorDictBase) -> Tensor:

@@ -1,6 +1,6 @@
 """Trust-region policy optimisation (Schulman et al. 2015)."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict, fields, replace
 from typing import Any
 
 import torch
@@ -69,20 +69,19 @@ class TRPO(Agent):
             )
         self.loss: nn.Module = TRPOLoss(self.actor, entropy_weight=entropy_weight)
         self.penalties = named_functions(penalties)
-        self.trust_region = TrustRegion(
-            max_kl=max_kl,
-            damping=damping,
-            cg_steps=cg_steps,
-            line_search=line_search,
-            backtracks=backtracks,
-            backtrack_ratio=backtrack_ratio,
-        )
+        self.max_kl, self.damping, self.cg_steps = max_kl, damping, cg_steps
+        self.line_search, self.backtracks = line_search, backtracks
+        self.backtrack_ratio = backtrack_ratio
         self.fisher_fraction, self.gae_lambda, self.decay = fisher_fraction, gae_lambda, decay
         self.critic_epochs, self.minibatch_size = critic_epochs, minibatch_size
-        self._adam(self.critic.parameters(), learning_rate, eps=1e-5)
+        self.optimizer = self._adam(self.critic.parameters(), learning_rate, eps=1e-5)
 
+    @torch.inference_mode(False)
     def update(self, batch: TensorDictBase, progress: float = 0.0) -> Metrics:
-        rollout, region = self.read(batch), self.trust_region
+        rollout = self.read(batch)
+        region = TrustRegion(
+            **{each.name: getattr(self, each.name) for each in fields(TrustRegion)}
+        )
         if self.decay:
             self.decay_rates(progress)
             region = replace(region, max_kl=region.max_kl * max(1 - progress, 1e-3))
@@ -121,7 +120,7 @@ class TRPO(Agent):
                 needed, self.minibatch_size, adapter.is_recurrent(self.critic)
             ):
                 loss = value_error(self.critic, steps)
-                gradient_step(self.optimizers[0], loss)
+                gradient_step(self.optimizers, loss)
                 losses.append(loss.detach())
         return torch.stack(losses).mean()
 

@@ -76,7 +76,8 @@ def _outcome(path: FastPath, compute: Callable[..., Any], seed: int) -> dict[str
 def _agree(wanted: Tensor | None, found: Tensor | None) -> bool:
     if wanted is None or found is None or wanted.shape != found.shape:
         return False
-    return bool((wanted - found).abs().max() <= _TOLERANCE * wanted.abs().max() + _NEGLIGIBLE)
+    tolerance = _TOLERANCE * (1 if torch.get_float32_matmul_precision() == "highest" else 10)
+    return bool((wanted - found).abs().max() <= tolerance * wanted.abs().max() + _NEGLIGIBLE)
 
 
 @torch.no_grad()

@@ -100,14 +100,16 @@ def require_unwatched(parameters: Collection[Tensor]) -> None:
     """For a path that finds gradients without autograd."""
     if any(p._backward_hooks or p._post_accumulate_grad_hooks for p in parameters):
         raise Declined("a parameter has a gradient hook")
-    if len(set(parameters)) < len(parameters):
+    if len({p.data_ptr() for p in parameters if not p.is_meta}) < sum(
+        not p.is_meta for p in parameters
+    ):
         raise Declined("two layers share a parameter")
 
 
-def require_plain_adam(optimizer: Any, parameters: list[Tensor]) -> None:
+def require_plain_adam(optimizers: list[Any], parameters: list[Tensor]) -> None:
     """It holds just `parameters`, has stepped each equally often, and nobody watches it."""
-    if type(optimizer) is not Adam:
-        raise Declined(f"the optimiser is a {type(optimizer).__name__}")
+    if type(optimizer := optimizers[-1]) is not Adam or len(optimizers) > 1:
+        raise Declined(f"it has another optimiser ({type(optimizer).__name__})")
     hooks = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
     hooks += _global_optimizer_pre_hooks, _global_optimizer_post_hooks
     if any(hooks) or vars(optimizer).keys() & _methods(Adam):  # a scheduler wraps `step`

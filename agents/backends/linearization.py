@@ -61,7 +61,7 @@ class LinearizedFisher(Fisher):
     def __init__(self, actor: Actor, steps: TensorDictBase, weight: Tensor, damping: float) -> None:
         self._parameters, self._damping, self._head = list(actor.parameters()), damping, actor.head
         network, observation = actor.network, steps["observation"]
-        state, keep = {key: steps[key][:, 0] for key in network.state_shapes}, None
+        state, keep = {key: steps[key][:, 0].to(network.like) for key in network.state_shapes}, None
         if state:
             keep = (~steps["is_init"][..., 0].T).to(network.like.dtype)
             observation, weight = observation.transpose(0, 1), weight.T
@@ -70,7 +70,7 @@ class LinearizedFisher(Fisher):
         self._layers = [_written_out(layer, state, keep) for layer in network.layers]
         for layer in self._layers:
             x = layer.run(x)
-        self._outputs, self._share = x, (weight / weight.sum().clamp(min=1)).reshape(-1, 1)
+        self._outputs, self._share = x, (weight / weight.sum().clamp(min=1)).reshape(-1, 1).to(x)
         self._masks, self._products = list(masked_weights(network)), 0
         self._replay: Callable[[Tensor], Tensor] | None = None
 

@@ -17,18 +17,19 @@ from torch import nn
 from .check import Declined
 
 CHECKSUMS = {
-    "algorithms.descent": 0x9CECFB01,
-    "algorithms.losses": 0x6C626223,
-    "algorithms.ppo": 0xC800A7FF,
-    "algorithms.rollout": 0xD4BBA0AB,
-    "algorithms.trpo": 0x934BF350,
+    "algorithms.agent": 0x4AE94D37,
+    "algorithms.descent": 0xB6E497D8,
+    "algorithms.losses": 0xBF29D3D2,
+    "algorithms.ppo": 0x0F9A458D,
+    "algorithms.rollout": 0xF1695E05,
+    "algorithms.trpo": 0x76502AE0,
     "masks.layers": 0xF61218F6,
     "masks.sparse_products": 0x5C8D16A0,
     "natural.divergence": 0x7FFB39CF,
     "natural.fisher": 0x1EFB6734,
-    "networks.adapter": 0x892276F8,
+    "networks.adapter": 0xD3995AB6,
     "networks.heads": 0x7892A92E,
-    "networks.modules": 0x6025FF45,
+    "networks.modules": 0x7235AE2B,
     "networks.network": 0x63E86F74,
     "networks.normalizer": 0xE1BC5BA5,
     "networks.recurrent": 0xDCA46870,
@@ -57,7 +58,8 @@ class _Module:
     def patched(self) -> str | None:
         for owner, saved in self._saved:
             if (now := vars(owner)) != saved:
-                for name in {*now, *saved}:
+                # A module's new names, such as those of torch.compile, replace nothing.
+                for name in {*now, *saved} if isinstance(owner, type) else saved:
                     if now.get(name) is not saved.get(name) and _matters(name, now):
                         return f"{owner.__name__}.{name}"
                 saved.update(now)  # so that the next look is quick again

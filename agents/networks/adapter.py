@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
+from tensordict.nn import ProbabilisticTensorDictSequential
 from torch import Tensor
 from torch.distributions import Distribution, Independent
 from torchrl.modules import set_recurrent_mode
@@ -35,7 +36,10 @@ def state_keys(module: Any) -> list[Any]:
 
 def distribution(actor: Any, steps: TensorDictBase) -> Distribution:
     """The actor's present distribution, whose batch shape is that of `steps`."""
-    if steps.ndim > 1 and not is_recurrent(actor) and hasattr(actor, "get_dist_params"):
+    is_stock = (
+        getattr(actor.get_dist, "__func__", None) is ProbabilisticTensorDictSequential.get_dist
+    )
+    if steps.ndim > 1 and is_stock and not is_recurrent(actor):
         result = actor.build_dist_from_params(_call(actor, actor.get_dist_params, steps))
     else:
         with using(), set_recurrent_mode(is_recurrent(actor)):
@@ -159,8 +163,10 @@ def _call(module: Any, function: Any, steps: TensorDictBase) -> TensorDictBase:
 
 
 def _inputs(module: Any, steps: TensorDictBase) -> TensorDictBase:
-    inputs = steps.select(*module.in_keys, strict=False)
-    if not is_recurrent(module):
+    # A batch that says what state each step wrote may be in any order. A rollout is in order.
+    written = [key for key in map(next_key, state_keys(module)) if key in steps]
+    inputs = steps.select(*module.in_keys, *written, strict=False)
+    if written or not is_recurrent(module):
         return inputs
     if steps.ndim != 2:
         raise ValueError(

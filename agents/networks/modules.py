@@ -140,7 +140,7 @@ def _run(network: Network, tensordict: TensorDictBase, prefix: str) -> Tensor:
 
 def _run_whole_sequences(network: Network, tensordict: TensorDictBase, prefix: str) -> Tensor:
     """In one call. Outside autograd, a critic also writes its state after each step."""
-    state = {key: tensordict[prefix + key][:, 0] for key in network.state_shapes}
+    state = {key: tensordict[prefix + key][:, 0].to(network.like) for key in network.state_shapes}
     keep = ~tensordict["is_init"][..., 0].T
     options = {"every_state": True} if prefix and not torch.is_grad_enabled() else {}
     outputs, state = network(tensordict["observation"].transpose(0, 1), state, keep, **options)

@@ -116,6 +116,8 @@ class Mirror:
             self._note(scored_frames=frames, model_uri=model_id and f"models:/{model_id}")
         summary = summary | files.mlflow_entries(self._link)
         self._client.log_dict(run_id, summary, files.SUMMARY)
+        for name in summary.keys() & {"backend", "device"}:
+            self._client.set_tag(run_id, name, summary[name])
         ending = ": ".join(filter(None, [summary["status"], summary["error"]]))
         self._client.set_tag(run_id, "ending", ending[:_LONGEST_VALUE])
 

@@ -54,7 +54,7 @@ class _Epochs(FastPath):
             self.key = self.key, layout.key
         parameters = [p for network in self._networks for p in network.parameters]
         guards.require_unwatched(parameters)
-        guards.require_plain_adam(agent.optimizers[0], parameters)
+        guards.require_plain_adam(agent.optimizers, parameters)
         self._has_memory = any(map(adapter.is_recurrent, models))
 
     def sample(self) -> tuple[Any, ...]:
@@ -62,16 +62,19 @@ class _Epochs(FastPath):
         models = [randomised(copy.deepcopy(getattr(agent, role), copies)) for role in self.roles]
         vars(agent).update(zip(self.roles, models, strict=True))
         agent.optimizers = [adam := copy.deepcopy(agent.optimizers[0], copies)]
-        adam.state.clear()
+        for p in adam.param_groups[0]["params"]:
+            moments = {"exp_avg": torch.randn_like(p) / 100, "exp_avg_sq": torch.rand_like(p) / 1e4}
+            adam.state[p] = {"step": torch.tensor(3.0), **moments}
         # A larger eps keeps rounding out of the step of a weight whose gradient is near zero.
         adam.param_groups[0].update(lr=0.1, eps=0.01, weight_decay=0.1, decoupled_weight_decay=True)
-        agent.epochs, agent.critic_epochs, agent.minibatch_size = 1, 1, 50
-        return agent, random_steps(10, 10, *models).set("value_target", torch.randn(10, 10, 1))
+        agent.epochs, agent.critic_epochs, agent.minibatch_size = 1, 1, 200  # several blocks
+        return agent, random_steps(20, 20, *models).set("value_target", torch.randn(20, 20, 1))
 
     def observe(self, result: Any, *args: Any) -> Mapping[str, Any]:
         found = dict(result) if isinstance(result, dict) else {"value_loss": result}
-        for index, (weight, state) in enumerate(args[0].optimizers[0].state.items()):
-            named = {"gradient": weight.grad, "weight": weight, **state}
+        adam = args[0].optimizers[0]
+        for index, weight in enumerate(adam.param_groups[0]["params"]):
+            named = {"gradient": weight.grad, "weight": weight, **adam.state[weight]}
             found |= {f"{name} of parameter {index}": value for name, value in named.items()}
         return found
 
@@ -121,7 +124,7 @@ class CriticEpochs(_Epochs):
 
 
 class PPOEpochs(_Epochs):
-    mirrors, roles = (*_SHARED, "algorithms.ppo"), ("actor", "critic")
+    mirrors, roles = (*_SHARED, "algorithms.agent", "algorithms.ppo"), ("actor", "critic")
 
     def __init__(self, agent: Any, rollout: TensorDictBase) -> None:
         super().__init__(agent, rollout)
@@ -149,10 +152,10 @@ class PPOEpochs(_Epochs):
         policy = agent.distribution(rollout)
         rollout["action"] = action = policy.sample()
         # Off by enough that ratios are clipped on both sides.
-        rollout["action_log_prob"] = policy.log_prob(action) + 0.3 * torch.randn(10, 10)
+        rollout["action_log_prob"] = policy.log_prob(action) + 0.3 * torch.randn(20, 20)
         rollout["advantage"], rollout["forced"] = (
-            torch.randn(10, 10, 1),
-            torch.rand(10, 10, 1) < 0.2,
+            torch.randn(20, 20, 1),
+            torch.rand(20, 20, 1) < 0.2,
         )
         return agent, rollout
 

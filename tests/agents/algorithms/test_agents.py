@@ -2,6 +2,7 @@ import copy
 
 import pytest
 import torch
+from tensordict import lazy_stack
 from torch import nn
 from toys import Toy, is_unchanged, later_batch, networks, own_networks, rollouts, snapshot
 
@@ -153,3 +154,49 @@ def test_a_users_own_modules_learn(algorithm, settings, recurrent):
 def test_what_makes_no_sense_is_refused(build, message):
     with pytest.raises((ValueError, TypeError), match=message):
         build(*networks(Toy(), memory="lstm"))
+
+
+def with_a_graph(batch, actor):
+    return batch.set("action", batch["action"] + 0 * next(actor.parameters()).sum())
+
+
+@torch.inference_mode()
+def from_inference(batch, actor):
+    return batch.clone()
+
+
+def with_a_ragged_entry(batch, actor):
+    rows = [row.clone().set("extra", torch.zeros(9, n + 1)) for n, row in enumerate(batch)]
+    return lazy_stack(rows)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        with_a_graph,
+        from_inference,
+        with_a_ragged_entry,
+        lambda batch, _: batch.set(("next", "reward"), batch["next", "reward"][..., 0]),
+        lambda batch, _: batch.apply(lambda x: x.double() if x.is_floating_point() else x),
+        lambda batch, _: batch.set_non_tensor("remark", "text").reshape(2, 3, 9).lock_(),
+    ],
+)
+@pytest.mark.parametrize("algorithm", [PPO, TRPO])
+def test_a_batch_in_another_form_gives_the_same_update(algorithm, form):
+    pair, trained = networks(Toy(), memory="lstm"), []
+    batch = later_batch(Toy(), pair[0])
+    for change in (form, lambda batch, _: batch):
+        torch.manual_seed(1)
+        agent = algorithm(*copy.deepcopy(pair), **({"damping": 1.0} if algorithm is TRPO else {}))
+        with torch.inference_mode(change is from_inference):
+            agent.update(change(batch.clone(), agent.actor))
+        trained.append(agent.parameters())
+    torch.testing.assert_close(*trained, atol=1e-4, rtol=0)
+
+
+def test_a_rate_that_is_set_decays_from_there():
+    agent = PPO(*networks(Toy()), learning_rate=0.1)
+    agent.decay_rates(0.5)
+    agent.optimizer.param_groups[0]["lr"] = 0.01
+    agent.decay_rates(0.75)
+    assert agent.optimizer.param_groups[0]["lr"] == pytest.approx(0.005)

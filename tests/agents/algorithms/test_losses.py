@@ -96,4 +96,5 @@ def test_trpos_objective_is_a_loss_module():
     batch["action_log_prob"] -= 0.5
     assert isinstance(agent.loss, LossModule)
     wanted = -torch.tensor(0.5).exp() * batch["advantage"].mean()
-    torch.testing.assert_close(agent.loss(batch)["loss_objective"], wanted)
+    for steps in (batch, batch.reshape(-1), batch[:, torch.randperm(9)]):
+        torch.testing.assert_close(agent.loss(steps)["loss_objective"], wanted)

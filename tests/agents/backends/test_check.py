@@ -153,3 +153,12 @@ def test_eager_never_imports_numba(tmp_path):
 def test_a_default_run_goes_on_where_numba_cannot_be_loaded(tmp_path):
     assert "its kernels can't be loaded (not here)" in run_without_numba(tmp_path, "agent=ppo")
     assert (tmp_path / "imported").exists()
+
+
+def test_a_kernel_that_forgets_earlier_steps_or_later_rows_steps_aside(monkeypatch):
+    step, total = adam.adam_step, chain._sum_active
+    with monkeypatch.context() as patch:
+        patch.setattr(chain, "_sum_active", lambda sums, *rest: total(sums[:1], *rest))
+        assert "failed its self-check" in train(PPO).backend_notes[0]
+    monkeypatch.setattr(adam, "adam_step", lambda *a: step(*a[:4], min(a[4], 2), *a[5:]))
+    assert "failed its self-check" in train(PPO).backend_notes[0]

@@ -1,5 +1,6 @@
 """Whatever a user does in the middle of a run has the effect that it has under `eager`."""
 
+import copy
 from contextlib import ExitStack
 from functools import cache
 from unittest.mock import patch
@@ -14,7 +15,7 @@ from torchrl.modules import TanhNormal
 from torchrl.objectives import ClipPPOLoss
 from toys import Toy, networks
 
-from sparsefly.agents import PPO, TRPO
+from sparsefly.agents import PPO, TRPO, Agent
 from sparsefly.agents.algorithms import losses
 from sparsefly.agents.networks.normalizer import Normalizer
 from sparsefly.training import Trainer
@@ -74,13 +75,23 @@ def tie_biases(agent):
     agent.optimizers[0] = torch.optim.Adam(list(agent._trained()), 0.01)
 
 
+def tie_storage(agent):
+    head, hidden = agent.critic.network.layers[-1], agent.critic.network.layers[-3]
+    head.weight.data = hidden.bias.data[None]
+
+
+def replace_actor(agent):
+    agent.actor = copy.deepcopy(agent.actor)
+    nn.init.zeros_(head(agent).weight)
+    agent.optimizer = torch.optim.Adam(list(agent._trained()), 0.01, eps=1e-5)
+
+
 def two_groups(agent):
     last = group(agent)["params"].pop()
     agent.optimizers[0].add_param_group({"params": [last], "lr": 0.3})
 
 
 def schedule_rate(agent):
-    agent.decay = False
     torch.optim.lr_scheduler.ConstantLR(agent.optimizers[0], 0.1)
 
 
@@ -143,7 +154,10 @@ IDIOMS = {
     "written weights": lambda a: head(a).weight.data.mul_(0.5),
     "rebound weights": lambda a: setattr(head(a).weight, "data", head(a).weight.data / 2),
     "written mask": lambda a: head(a).weight_mask.data[:, 0].fill_(False),
-    "rate": lambda a: group(a).update(initial_lr=0.05),
+    "rate": lambda a: group(a).update(lr=0.05),
+    "added optimiser": lambda a: setattr(a, "extra", torch.optim.SGD(a.critic.parameters(), 0.3)),
+    "replaced actor": replace_actor,
+    "tied storage": tie_storage,
     "betas": lambda a: group(a).update(betas=(0.1, 0.5)),
     "maximize": lambda a: group(a).update(maximize=True),
     "coupled decay": lambda a: group(a).update(weight_decay=2.0, decoupled_weight_decay=False),
@@ -153,10 +167,8 @@ IDIOMS = {
     "scheduler": schedule_rate,
     "step hook": lambda a: a.optimizers[0].register_step_pre_hook(flip_gradients),
     "hook on all optimisers": lambda a: register_optimizer_step_pre_hook(flip_gradients),
-    "other optimiser": lambda a: a.optimizers.__setitem__(
-        0, torch.optim.SGD(list(a._trained()), 0.3)
-    ),
-    "entropy weight": lambda a: setattr(a.loss, "entropy_weight", 1.0),
+    "other optimiser": lambda a: setattr(a, "optimizer", torch.optim.SGD(list(a._trained()), 0.3)),
+    "entropy weight": lambda a: setattr(a, "entropy_weight", 1.0),
     "torchrl's loss": torchrls_loss,
     "penalty": lambda a: a.penalties.update(l1=lambda _, steps: steps["features"].abs().mean()),
     "autocast": lambda a: torch.autocast("cpu", torch.bfloat16),
@@ -229,3 +241,14 @@ def test_the_run_says_once_why_it_is_slower_and_speeds_up_again(caplog):
     )
     with patch.object(torch.Tensor, "backward", side_effect=AssertionError):
         next(iterations)
+
+
+def test_a_replaced_actor_is_the_one_that_collects():
+    trainer, _ = train("ppo", "auto", replace_actor)
+    assert not trainer.agent.latest["loc"].std((0, 1)).any()  # as its last weights were zero
+
+
+def test_a_patch_of_the_agents_minibatches_counts():
+    with patch.object(Agent, "minibatches", lambda _, rollout, size: [rollout]):
+        trainer = Trainer(PPO(*networks(Toy()), epochs=3), Toy(), frames_per_batch=24)
+        assert next(trainer.iterate(24)).metrics["agent/gradient_steps"] == 3
