@@ -20,7 +20,7 @@ _STAGES = {
     "outputs": ("A network", "cpu.outputs", "ChainOutputs"),
     "lstm": ("The LSTM", "lstm_node", "WrittenOutLSTM"),
     "fisher": ("The Fisher product", "linearization", "WrittenOutFisher"),
-    "sparse": ("The sparse product", "cpu.sparse_products", "CompiledProducts"),
+    "sparse": ("The sparse product", "cpu.sparse", "CompiledProducts"),
     # Envs and collectors keep their own fast paths, and report here.
     "task": ("The env's step",),
     "rollout": ("The rollout",),

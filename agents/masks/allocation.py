@@ -17,10 +17,6 @@ Shapes = Sequence[Sequence[int]]
 Sparsity = Annotated[Share, Field(lt=1, description="a number in [0, 1), such as 0.9")]
 
 
-@checked
-def check_sparsity(sparsity: Sparsity) -> None: ...
-
-
 def erk_densities(shapes: Shapes, sparsity: float) -> list[float]:
     """Erdős–Rényi-Kernel (Evci et al. 2020): density = ε × (sum of dimensions) / size.
 

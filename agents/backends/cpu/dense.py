@@ -101,11 +101,12 @@ def add_column_sums(matrix: Any, sums: Any) -> None:
 
 @kernel
 def transpose(matrix: Any, out: Any) -> None:
-    """`out = matrix.T`, for contiguous matrices."""
+    """Write `matrix.T` at the corner of `out`. Both must be contiguous along their last axis."""
     rows, columns = matrix.shape
+    down, out_down = matrix.strides[0] // 4, out.strides[0] // 4
     for i in range(0, rows & -8, 8):
         for j in range(0, columns & -8, 8):
-            transpose_8x8(matrix, i * columns + j, columns, out, j * rows + i, rows)
+            transpose_8x8(matrix, i * down + j, down, out, j * out_down + i, out_down)
     for i in range(rows):
         for j in range(columns & -8 if i < rows & -8 else 0, columns):
             out[j, i] = matrix[i, j]

@@ -16,7 +16,6 @@ from numba.extending import intrinsic, models, register_model
 
 LANES = 16
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
-_EIGHT = ir.VectorType(ir.FloatType(), 8)
 _INT = ir.IntType(32)
 _INTS = ir.VectorType(_INT, LANES)
 
@@ -144,40 +143,6 @@ def sum_lanes(_typing: Any, vector: Any) -> Any:
         return _call(builder, name, ir.FloatType(), operands, fastmath=("reassoc",))
 
     return types.float32(_vector), emit
-
-
-@_intrinsic
-def store_folded(_typing: Any, array: Any, offset: Any, vector: Any) -> Any:
-    """Write eight floats: the sum of the vector's halves."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        low, high = (_shuffle(builder, args[2], args[2], range(i, i + 8)) for i in (0, 8))
-        address = builder.bitcast(_address(context, builder, signature, args), _EIGHT.as_pointer())
-        builder.store(builder.fadd(low, high), address, align=4)
-
-    return types.void(array, types.intp, _vector), emit
-
-
-@_intrinsic
-def add_sums_8x8(_typing: Any, source: Any, start: Any, target: Any, to: Any) -> Any:
-    """Add the sum of each of eight rows of eight floats to one of eight floats of `target`."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        def eights(first_arg: int) -> Any:
-            data = context.make_array(signature.args[first_arg])(context, builder, args[first_arg])
-            address = builder.gep(data.data, [args[first_arg + 1]])
-            return builder.bitcast(address, _EIGHT.as_pointer())
-
-        rows = [builder.load(builder.gep(eights(0), [_INT(i)]), align=4) for i in range(8)]
-        # Each round adds neighbours, and only the last crosses a register's halves.
-        within = (0, 2, 8, 10, 4, 6, 12, 14), (1, 3, 9, 11, 5, 7, 13, 15)
-        across = (0, 1, 2, 3, 8, 9, 10, 11), (4, 5, 6, 7, 12, 13, 14, 15)
-        for picks in (within, within, across):
-            pairs = zip(rows[::2], rows[1::2], strict=True)
-            rows = [builder.fadd(*(_shuffle(builder, a, b, p) for p in picks)) for a, b in pairs]
-        builder.store(builder.fadd(builder.load(eights(2), align=4), rows[0]), eights(2), align=4)
-
-    return types.void(source, types.intp, target, types.intp), emit
 
 
 @_intrinsic

@@ -52,7 +52,7 @@ FAULTS = {
     "lstm gradients": (lstm_loops, "gradients", -1, PPO, {"memory": "lstm"}, "PPO's update"),
     "lstm tangents": (lstm_loops, "tangents", -1, TRPO, {"memory": "lstm"}, "The Fisher"),
     "fisher": (linearization._Activation, "vjp", None, TRPO, {}, "The Fisher"),
-    "sparse": (sparse, "correlate", None, PPO, {"execution": "sparse"}, "The sparse"),
+    "sparse": (sparse, "_correlate", -2, PPO, {"execution": "sparse"}, "The sparse"),
 }
 
 
