@@ -21,18 +21,9 @@ from .algorithms.agent import Agent
 from .algorithms.losses import value_error
 from .algorithms.rollout import policy_weight, weighted_mean
 from .checks import Count, Share, checked
+from .masks import pruning
 from .masks.allocation import Sparsity
 from .masks.census import count_weights
-from .masks.pruning import (
-    Scope,
-    cosine_fraction,
-    cubic_sparsity,
-    dense_gradients,
-    prunable,
-    prune_by_magnitude,
-    rewire,
-)
-from .masks.sensitivity import sensitivities
 from .natural.fisher import policy_fisher
 from .natural.refit import refitted
 from .networks import adapter
@@ -74,7 +65,7 @@ class Sparsifying(Schedule):
 
     def prepare(self, agent: Agent) -> None:
         for model in self._models(agent):
-            if not prunable(model):
+            if not pruning.prunable(model):
                 raise ValueError(f"{type(self).__name__} found no layer that takes a mask")
 
     def _models(self, agent: Agent) -> list[nn.Module]:
@@ -122,7 +113,7 @@ class GradualPruning(Sparsifying):
     start: Share = field(default=0.2, kw_only=True)
     end: Share = field(default=0.8, kw_only=True)
     interval: Share = field(default=0.005, kw_only=True)
-    scope: Scope = field(default="erk", kw_only=True)
+    scope: pruning.Scope = field(default="erk", kw_only=True)
     by: Literal["magnitude", "fisher"] = field(default="magnitude", kw_only=True)
     refit: bool = field(default=False, kw_only=True)
 
@@ -135,20 +126,20 @@ class GradualPruning(Sparsifying):
 
     def apply(self, agent: Agent, before: float, now: float) -> Change:
         progress = 1.0 if now >= self.end else (now - self.start) / (self.end - self.start)
-        sparsity = cubic_sparsity(self.sparsity, progress)
+        sparsity = pruning.cubic_sparsity(self.sparsity, progress)
         removed, steps = 0, _latest(agent) if self.by == "fisher" or self.refit else None
         if steps is not None:  # whole sequences, of about as many frames as it takes
             steps = steps[: math.ceil(_FRAMES_TO_PRUNE_BY / steps.shape[1])]
         for model in self._models(agent):
             run, scales = adapter.value if model is agent.critic else adapter.log_prob, None
             if self.by == "fisher" and steps is not None:
-                scales = sensitivities(model, partial(run, model, steps))
+                scales = pruning.sensitivities(model, partial(run, model, steps))
             with (
                 _refitted(agent, model, steps)
                 if self.refit and steps is not None
                 else nullcontext()
             ):
-                removed += prune_by_magnitude(
+                removed += pruning.prune_by_magnitude(
                     model, sparsity, self.scope, agent.optimizers, self.sparsity, scales
                 )
         return Change({"pruned_weights": removed}, {})
@@ -180,9 +171,11 @@ class SET(Sparsifying):
         return now < self.end and _crosses(self.interval, before, now)
 
     def apply(self, agent: Agent, before: float, now: float) -> Change:
-        fraction, moved = cosine_fraction(self.fraction, now / self.end), 0
+        fraction, moved = pruning.cosine_fraction(self.fraction, now / self.end), 0
         for model in self._models(agent):
-            moved += rewire(model, fraction, self._growth_score(agent, model), agent.optimizers)
+            moved += pruning.rewire(
+                model, fraction, self._growth_score(agent, model), agent.optimizers
+            )
         return Change({"rewired_weights": moved}, {})
 
     def _growth_score(self, agent: Agent, model: nn.Module) -> Any:
@@ -204,7 +197,7 @@ class RigL(SET):
             gain = adapter.log_prob(model, steps) * steps["advantage"].squeeze(-1)
             return weighted_mean(gain, policy_weight(steps))
 
-        gradients = dense_gradients(model, loss)
+        gradients = pruning.dense_gradients(model, loss)
         return lambda weight: gradients[weight].abs()
 
 

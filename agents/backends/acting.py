@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from tensordict import TensorDict
@@ -14,16 +14,6 @@ from .cpu.flat import layout_of
 from .cpu.stepping import ArrayStepper
 from .guards import require_built_in, require_plain_torch
 from .mirrored import NETWORKS
-
-
-class Shortcut(NamedTuple):
-    """`act` maps observations and state to actions, the network's outputs and the next state.
-
-    It holds until the weights next change.
-    """
-
-    act: Callable[..., Any]
-    on_arrays: bool  # NumPy's, in place of tensors
 
 
 class Acting(FastPath):
@@ -38,10 +28,11 @@ class Acting(FastPath):
         self._layout = layout_of(actor.network)
         self.key = actor.head.name, self._layout.key if self._layout else shapes(actor)
 
-    def run(self) -> Shortcut:
+    def run(self) -> tuple[Callable[..., Any], bool]:
+        """A stepper that holds until the weights next change, and whether it takes NumPy arrays."""
         if self._layout is None:
-            return Shortcut(self._actor.stepper(), on_arrays=False)
-        return Shortcut(ArrayStepper(self._actor, self._layout), on_arrays=True)
+            return self._actor.stepper(), False
+        return ArrayStepper(self._actor, self._layout), True
 
     def sample(self) -> tuple[Any, ...]:
         return (randomised(copy.deepcopy(self._actor)),)
@@ -55,8 +46,9 @@ class Acting(FastPath):
             with set_exploration_type(ExplorationType.RANDOM):
                 written = actor(steps)
         else:
-            given = {k: v.numpy() if result.on_arrays else v for k, v in steps.items()}
-            action, outputs, state = result.act(given.pop("observation"), given)
+            act, on_arrays = result
+            given = {k: v.numpy() if on_arrays else v for k, v in steps.items()}
+            action, outputs, state = act(given.pop("observation"), given)
             written = TensorDict({"action": action, "outputs": outputs, "next": state}, [7])
             written.update(actor.policy_entries(written["outputs"], written["action"]))
         named = {key: written[key] for key in ("action", "action_log_prob", *actor.head.keys)}

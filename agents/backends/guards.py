@@ -29,7 +29,7 @@ from .check import Declined
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _FRAME = (Actor, Critic, _DistributionParameters, SafeProbabilisticModule, Network, nn.ModuleList)
 _LAYERS = (nn.Linear, MaskedLinear, nn.Tanh, nn.ReLU, AppendLogStd, ResettableLSTM)
-KNOWN = frozenset((*_FRAME, *_LAYERS, Normalizer))
+_KNOWN = frozenset((*_FRAME, *_LAYERS, Normalizer))
 
 
 def require_plain_torch(device: torch.device) -> None:
@@ -55,7 +55,7 @@ def require_built_in(model: Any, role: str, *, any_layers: bool = False) -> None
         raise Declined(f"the {role} is a {type(model).__name__}, and not a built-in one")
     for path, module in model.named_modules():
         is_layer = any_layers and ".layers." in path
-        if change := alteration(module, (type(module),) if is_layer else KNOWN):
+        if change := alteration(module, (type(module),) if is_layer else _KNOWN):
             name = path.removeprefix("module").removeprefix(".0.network").lstrip(".")
             raise Declined(f"the {role}'s {name} {change}" if name else f"the {role} {change}")
     if type(model) is Actor and not _has_own_head(model):
@@ -73,7 +73,9 @@ def _has_own_head(actor: Any) -> bool:
     )
 
 
-def alteration(module: nn.Module, kinds: Collection[type], own_hooks: int = 0) -> str | None:
+def alteration(
+    module: nn.Module, kinds: Collection[type] = _KNOWN, own_hooks: int = 0
+) -> str | None:
     """What makes this one module other than a plain instance of one of `kinds`."""
     if type(module) not in kinds:
         return f"is a {type(module).__name__}"

@@ -9,7 +9,7 @@ a shape: `flat.layout_of` does.
 
 from collections.abc import Iterable, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -35,10 +35,19 @@ _INPUTS, _OUTPUTS, _ACTIVATION, _OFFSET, _COLUMN = range(5)
 _ROWS_PER_PIECE, _MOST_PIECES = 128, 16
 
 
-class FixedChain:
-    """A list of `Link`s. After `set_weights`, call `forward` and then `backward`."""
+class Link(NamedTuple):
+    """A linear layer and its activation."""
 
-    def __init__(self, layers: Sequence[Any]) -> None:
+    weight: Tensor
+    mask: Tensor | None
+    bias: Tensor
+    activation: int
+
+
+class FixedChain:
+    """After `set_weights`, call `forward` and then `backward`."""
+
+    def __init__(self, layers: Sequence[Link]) -> None:
         rows, offset, column = [], 0, 0
         for layer in layers:
             outputs, inputs = layer.weight.shape

@@ -7,18 +7,20 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from tensordict import TensorDictBase
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...checks import check_observations
-from ...masks.layers import mask_of
+from ...masks.layers import MaskedLinear, mask_of
 from ...networks.network import AppendLogStd, Network
-from ...networks.normalizer import Normalizer
 from ...networks.recurrent import ResettableLSTM
+from ..guards import alteration
 from ..lstm import FixedLSTM
-from .chain import FixedChain, joined, parted
+from .chain import LINEAR, RELU, TANH, FixedChain, Link, joined, parted
 from .dense import standardise_rows
 from .launch import compiled_for
-from .links import Link, linked
+
+_LARGEST = 128 * 128  # weights; a larger layer does better in torch, or run sparse
+_ACTIVATIONS: dict[Any, int] = {nn.Tanh: TANH, nn.ReLU: RELU}
 
 
 class Layout(NamedTuple):
@@ -35,21 +37,40 @@ class Layout(NamedTuple):
 
 
 def layout_of(network: Network) -> Layout | None:
-    """None for a network of any other form, or whose parts don't fit together."""
-    parts, width, memory = linked(network.layers), network.observation_shape, []
-    if list(map(type, parts[:1])) == [ResettableLSTM] and compiled_for(network.like):
-        lstm = parts.pop(0)
+    """None for a network of any other form, or whose parts are altered or don't fit together."""
+    layers: list[Any] = list(network.layers)
+    width, memory, links = network.observation_shape, [], []
+    if any(map(alteration, network.modules())) or not compiled_for(network.like):
+        return None
+    if isinstance(lstm := layers[0], ResettableLSTM):
         names = [name for depth in range(lstm.num_layers) for name in lstm.parameter_names(depth)]
         memory = [(getattr(lstm, name), mask_of(lstm, name)) for name in names]
-        width = (lstm.hidden_size,) if width == lstm.weight_ih_l0.shape[1:] else None
-    log_std = [parts.pop().log_std] if list(map(type, parts[-1:])) == [AppendLogStd] else []
-    fits = (
-        [type(part) for part in parts] == [list]
-        and parts[0][0].weight.shape[1:] == width
-        and all(each.shape == parts[0][-1].bias.shape for each in log_std)
-        and type(network.normalizer) in (Normalizer, type(None))
+        width = (lstm.hidden_size,) if width == memory[0][0].shape[1:] else None
+    log_std = [layers.pop().log_std] if type(layers[-1]) is AppendLogStd else []
+    for layer in layers[bool(memory) :]:
+        if _fits_chain(layer) and layer.weight.shape[1:] == width:
+            mask = mask_of(layer) if type(layer) is MaskedLinear else None
+            links.append(Link(layer.weight, mask, layer.bias, LINEAR))
+            width = layer.bias.shape
+        elif type(layer) in _ACTIVATIONS and links and links[-1].activation == LINEAR:
+            links[-1] = links[-1]._replace(activation=_ACTIVATIONS[type(layer)])
+        else:
+            return None
+    fits = links and all(each.shape == width for each in log_std)
+    return Layout(memory, links, log_std) if fits else None
+
+
+def _fits_chain(layer: Any) -> bool:
+    if not isinstance(layer, nn.Linear) or layer.bias is None or mask_of(layer, "bias") is not None:
+        return False
+    weight, mask = layer.weight, mask_of(layer)
+    return (
+        all(map(compiled_for, (weight, layer.bias)))
+        and 0 < weight.numel() <= _LARGEST
+        and layer.bias.shape == weight.shape[:1]
+        and (mask is None or (mask.shape, mask.dtype) == (weight.shape, torch.bool))
+        and getattr(layer, "execution", None) != "sparse"
     )
-    return Layout(memory, parts[0], log_std) if fits else None
 
 
 def scaling(network: Network) -> tuple[np.ndarray, np.ndarray, float]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from ...masks.sparse_autograd import is_traced
 from ...networks.network import Network
 from ..check import Declined, FastPath, randomised
-from ..guards import KNOWN, alteration, require_plain_torch
+from ..guards import require_plain_torch
 from .flat import as_array, evaluator, layout_of
 from .launch import compiled_for
 
@@ -25,7 +25,7 @@ class ChainOutputs(FastPath):
             raise Declined
         require_plain_torch(x.device)
         layout = layout_of(network)
-        if layout is None or layout.memory or any(alteration(m, KNOWN) for m in network.modules()):
+        if layout is None or layout.memory:
             raise Declined
         self._network, self._layout, self._x, self.device = network, layout, x, x.device
         self.key = layout.key

@@ -8,7 +8,7 @@ from torch import nn
 from toys import Toy, networks
 
 from sparsefly.agents import PPO, GradualPruning, apply_masks, count_weights
-from sparsefly.agents.masks import sensitivity
+from sparsefly.agents.masks import pruning
 from sparsefly.agents.masks.pruning import prune_by_magnitude
 from sparsefly.training import Trainer
 
@@ -16,13 +16,13 @@ from sparsefly.training import Trainer
 @settings(max_examples=6)
 @given(st.integers(1, 4), st.integers(1, 9), st.booleans())
 def test_the_estimate_approaches_the_jacobians_column_norms(monkeypatch, width, rows, frozen):
-    monkeypatch.setattr(sensitivity, "_PROBES", 500)
+    monkeypatch.setattr(pruning, "_PROBES", 500)
     model = nn.Sequential(nn.Linear(3, width), nn.Tanh(), nn.Linear(width, 1)).double()
     apply_masks(model, {"0.weight": torch.rand(width, 3) < 0.7, "2.weight": 1})
     x, weights = torch.randn(rows, 3).double(), [model[0].weight, model[2].weight]
     each = [torch.autograd.grad(model(row).sum(), weights) for row in x]
     model[0].requires_grad_(not frozen)
-    found = sensitivity.sensitivities(model, lambda: model(x))
+    found = pruning.sensitivities(model, lambda: model(x))
     for weight, slopes in zip(weights, zip(*each, strict=True), strict=True):
         exact = torch.stack(slopes).square().mean(0).sqrt()
         torch.testing.assert_close(found[weight], exact, rtol=0.15, atol=1e-12)
@@ -35,7 +35,7 @@ def test_large_weights_of_a_unit_that_nothing_reads_go_first():
     with torch.no_grad():
         model[0].weight.copy_(torch.tensor([[0.1, 0.1], [9.0, 9.0]]))
     apply_masks(model, {"1.weight": torch.tensor([[True, False]])})
-    scales = sensitivity.sensitivities(model, lambda: model(torch.randn(20, 2)))
+    scales = pruning.sensitivities(model, lambda: model(torch.randn(20, 2)))
     prune_by_magnitude(model, 0.5, "global", scales=scales)
     assert model[0].weight_mask.tolist() == [[True, True], [False, False]]
 
