@@ -80,9 +80,9 @@ def alteration(
     if type(module) not in kinds:
         return f"is a {type(module).__name__}"
     state = vars(module)
-    if sum(len(state[name]) for name in _HOOKS) != own_hooks:
+    if sum(map(len, map(state.__getitem__, _HOOKS))) != own_hooks:
         return "has a hook"
-    if replaced := state.keys() & _methods(type(module)):
+    if replaced := _methods(type(module)).intersection(state):
         return f"has its own {min(replaced)}"
     if state.get("_compiled_call_impl") is not None:
         return "is compiled by torch"
@@ -114,7 +114,7 @@ def require_plain_adam(optimizers: list[Any], parameters: list[Tensor]) -> None:
         raise Declined(f"it has another optimiser ({type(optimizer).__name__})")
     hooks = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
     hooks += _global_optimizer_pre_hooks, _global_optimizer_post_hooks
-    if any(hooks) or vars(optimizer).keys() & _methods(Adam):  # a scheduler wraps `step`
+    if any(hooks) or _methods(Adam).intersection(vars(optimizer)):  # a scheduler wraps `step`
         raise Declined("the optimiser has a hook or a scheduler")
     group, *others = optimizer.param_groups
     if others or list(map(id, group["params"])) != list(map(id, parameters)):

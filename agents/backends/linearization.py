@@ -71,7 +71,9 @@ class LinearizedFisher(Fisher):
         for layer in self._layers:
             x = layer.run(x)
         self._outputs, self._share = x, (weight / weight.sum().clamp(min=1)).reshape(-1, 1).to(x)
-        self._masks, self._products = list(masked_weights(network)), 0
+        # A full mask is skipped, where looking at it does not make a GPU wait.
+        self._masks = [m for m in masked_weights(network) if not (m.mask.is_cpu and m.mask.all())]
+        self._products = 0
         self._replay: Callable[[Tensor], Tensor] | None = None
 
     def __matmul__(self, vector: Tensor) -> Tensor:
@@ -124,7 +126,7 @@ class _Linear:
 
 
 class _Activation:
-    """Its Jacobian is diagonal, so J v and Jᵀ u are the same."""
+    """Its Jacobian is diagonal, so J v and Jᵀ u are the same. They work in place."""
 
     def __init__(self, layer: nn.Tanh | nn.ReLU) -> None:
         self._is_tanh = isinstance(layer, nn.Tanh)
@@ -138,8 +140,8 @@ class _Activation:
 
     def vjp(self, d: Tensor, gradients: ByParameter, to_inputs: bool) -> Tensor:
         if self._is_tanh:
-            return torch.ops.aten.tanh_backward.default(d, self._y)
-        return torch.ops.aten.threshold_backward.default(d, self._y, 0)
+            return torch.ops.aten.tanh_backward.grad_input(d, self._y, grad_input=d)
+        return torch.ops.aten.threshold_backward.grad_input(d, self._y, 0, grad_input=d)
 
 
 class _LogStd:

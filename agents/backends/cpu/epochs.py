@@ -106,7 +106,7 @@ def _regress(critic: FlatNetwork, values: np.ndarray, target: np.ndarray, weight
     """Find the gradient of `weight` × the mean squared error, and return that error."""
     error = values.reshape(len(target)) - target
     critic.backward((error * np.float32(2 * weight / len(error)))[:, None])
-    return float(np.square(error).sum()) / len(error)
+    return float(error @ error) / len(error)
 
 
 class CriticEpochs(_Epochs):
