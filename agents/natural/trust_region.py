@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -71,9 +72,11 @@ class TrustRegion:
         trainable = [p for p in model.parameters() if p.requires_grad]
         fisher = fisher or Fisher(model, distribution, self.damping, weight=weight)
 
+        # cuDNN has no backward pass in evaluation mode, and would round the trials differently.
+        is_fused = any(isinstance(module, nn.RNNBase) for module in model.modules())
+
         def measure() -> tuple[Distribution, Tensor]:
-            # cuDNN has no backward pass in evaluation mode, and would round the trials differently.
-            with Unfused():
+            with Unfused() if is_fused else nullcontext():
                 return (now := distribution()), objective(now)
 
         with torch.enable_grad():

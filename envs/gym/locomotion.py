@@ -100,12 +100,12 @@ class Locomotion(Separate, FastPath):
 
     def _kernel(self, actions: np.ndarray, observation: np.ndarray) -> Outcome:
         body, state, split = self._body, self._state, self._core.model.nq
-        x_before = np.empty(len(state))
+        x_before, parts = np.array([copy[3][0] for copy in self._copies]), []
         for i, (model, data, control, positions, velocities) in enumerate(self._copies):
-            self.active = i
-            control[:], x_before[i] = actions[i], positions[0]
+            self.active, control[:] = i, actions[i]
             self._mj_step(model, data, self._repeats)
-            state[i, :split], state[i, split:] = positions, velocities
+            parts += positions, velocities
+        np.concatenate(parts, out=state.reshape(-1))
         self._steps += 1
         observation[:] = seen = state[:, 1:]
         speed = (state[:, 0] - x_before) / self._seconds

@@ -17,15 +17,8 @@ from numba import prange
 from numpy import float32 as f32
 from torch import Tensor
 
-from .dense import (
-    BLOCK_ROWS,
-    TILE_ROWS,
-    add_column_sums,
-    fast_tanh,
-    multiply,
-    standardise_rows,
-    transpose,
-)
+from . import dense
+from .dense import BLOCK_ROWS, TILE_ROWS, multiply
 from .launch import Threaded, inlined, kernel, pasted, share
 from .simd import LANES
 
@@ -129,8 +122,8 @@ def _pack(plan: Any, flat: Any, active: Any, straight: Any, transposed: Any) -> 
         layer = plan[index]
         weight, bias = _parts(straight, layer, layer[_OUTPUTS])
         turned, same_bias = _parts(transposed, layer, layer[_INPUTS])
-        transpose(weight, turned)
-        transpose(bias, same_bias.reshape((bias.size, 1)))
+        dense.transpose(weight, turned)
+        dense.transpose(bias, same_bias.reshape((bias.size, 1)))
 
 
 @kernel
@@ -165,7 +158,7 @@ def _activate(values: Any, layer: Any, low: int, high: int) -> None:
         row = values[n, start:stop]
         if layer[_ACTIVATION] == TANH:
             for j in range(len(row)):
-                row[j] = fast_tanh(row[j])
+                row[j] = dense.fast_tanh(row[j])
         elif layer[_ACTIVATION] == RELU:
             for j in range(len(row)):
                 row[j] = f32(0) if row[j] < 0 else row[j]
@@ -211,7 +204,7 @@ def _evaluate(
     column, size = plan[-1, _COLUMN], plan[-1, _OUTPUTS]
     for low in range(0, len(x), len(values)):
         count = min(len(values), len(x) - low)
-        standardise_rows(x[low : low + count], mean, gain, limit, scaled)
+        dense.standardise_rows(x[low : low + count], mean, gain, limit, scaled)
         _forward_rows(plan, transposed, scaled, values, np.intp(0), count)
         for n in range(count):
             for j in range(out.shape[1]):
@@ -247,9 +240,8 @@ def _vjp_rows(
             inputs = _of(values, plan[index - 1], low, high) if index else x[low:high]
             d_weight, d_bias = _parts(sums, layer, layer[_OUTPUTS])
             multiply(d_weight, d_outputs.T, inputs, d_weight)
-            add_column_sums(d_outputs, d_bias[0])
+            dense.add_column_sums(d_outputs, d_bias[0])
             if index or len(dx):
                 d_inputs = _of(flowing, plan[index - 1], 0, high - low) if index else dx[low:high]
-                multiply(
-                    d_bias[:0], d_outputs, _parts(weights, layer, layer[_OUTPUTS])[0], d_inputs
-                )
+                weight = _parts(weights, layer, layer[_OUTPUTS])[0]
+                multiply(d_bias[:0], d_outputs, weight, d_inputs)
