@@ -173,9 +173,8 @@ class SET(Sparsifying):
     def apply(self, agent: Agent, before: float, now: float) -> Change:
         fraction, moved = pruning.cosine_fraction(self.fraction, now / self.end), 0
         for model in self._models(agent):
-            moved += pruning.rewire(
-                model, fraction, self._growth_score(agent, model), agent.optimizers
-            )
+            score = self._growth_score(agent, model)
+            moved += pruning.rewire(model, fraction, score, agent.optimizers)
         return Change({"rewired_weights": moved}, {})
 
     def _growth_score(self, agent: Agent, model: nn.Module) -> Any:

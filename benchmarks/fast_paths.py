@@ -45,6 +45,7 @@ CASES = [
     Case("lstm", "E", "update", ("ppo",)),
     Case("fisher", "D", "update"),
     Case("fisher", "memory", "update"),
+    Case("layer", "wide", "update"),
     Case("sparse", "wide", "update"),
 ]
 

@@ -4,6 +4,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
@@ -12,14 +13,15 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
+from ..agents import seam
 from ..agents.algorithms.agent import Agent, Metrics
 from ..agents.backends import Backend
 from ..agents.checks import Count, checked
 from ..agents.masks.census import count_weights
 from ..agents.schedules import Importance, Schedule, UnitPruning
 from ..collectors import make_collector
+from ..envs import backend as env_backend
 from ..envs.base import BatchedEnv
-from .backend import serving
 from .episodes import EpisodeTracker, Finished, check_finite
 from .evaluation import Evaluation, evaluate
 from .topology import change_topology, describe_topology
@@ -260,6 +262,17 @@ class Trainer:
     def _env_name(self) -> str:
         named = getattr(self.env, "task", self.env)
         return getattr(self.env, "id", None) or type(named).__name__
+
+
+@contextmanager
+def serving(backend: Backend) -> Iterator[None]:
+    """Gives agents and envs one backend, as neither package knows the other."""
+    token = env_backend.active.set(backend)
+    try:
+        with seam.using(backend):
+            yield
+    finally:
+        env_backend.active.reset(token)
 
 
 def _merged(reports: list[Metrics | None]) -> tuple[dict[str, float], tuple[str, ...]]:

@@ -73,14 +73,12 @@ def _has_own_head(actor: Any) -> bool:
     )
 
 
-def alteration(
-    module: nn.Module, kinds: Collection[type] = _KNOWN, own_hooks: int = 0
-) -> str | None:
+def alteration(module: nn.Module, kinds: Collection[type] = _KNOWN, hooks: int = 0) -> str | None:
     """What makes this one module other than a plain instance of one of `kinds`."""
     if type(module) not in kinds:
         return f"is a {type(module).__name__}"
     state = vars(module)
-    if sum(map(len, map(state.__getitem__, _HOOKS))) != own_hooks:
+    if sum(map(len, map(state.__getitem__, _HOOKS))) != hooks:
         return "has a hook"
     if replaced := _methods(type(module)).intersection(state):
         return f"has its own {min(replaced)}"

@@ -111,7 +111,7 @@ def _tangents(
     """
     out = torch.empty_like(trace.squashed)
     if compiled_for(dz):
-        dh, dc = _copy(dh), _copy(dc)
+        dh, dc = dh.contiguous().clone(), dc.contiguous().clone()
         used = (trace.keep, trace.gates, trace.cell, trace.squashed)
         lstm_loops.tangents(dz.numel() * dh.shape[-1], *_arrays(*used, recurrent, dz, dh, dc, out))
         return out, dc
@@ -132,7 +132,7 @@ def _gradients(
     """
     dz, dh = torch.empty_like(trace.gates), dc.new_zeros(dc.shape)
     if compiled_for(dz):
-        dc = _copy(dc)
+        dc = dc.contiguous().clone()
         used = (trace.keep, trace.gates, trace.cell, trace.squashed)
         lstm_loops.gradients(
             dz.numel() * dh.shape[-1], *_arrays(*used, recurrent, d_hidden, dh, dc, dz)
@@ -157,7 +157,3 @@ def _slopes(trace: Trace) -> tuple[Tensor, Tensor, Tensor]:
 
 def _arrays(*tensors: Tensor) -> list[np.ndarray]:
     return [tensor.contiguous().numpy() for tensor in tensors]
-
-
-def _copy(tensor: Tensor) -> Tensor:
-    return tensor.clone(memory_format=torch.contiguous_format)

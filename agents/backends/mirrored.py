@@ -29,8 +29,8 @@ CHECKSUMS = {
     "natural.fisher": 0x1EFB6734,
     "networks.adapter": 0xD3995AB6,
     "networks.heads": 0x7892A92E,
-    "networks.modules": 0x7235AE2B,
-    "networks.network": 0x63E86F74,
+    "networks.modules": 0xCECC26DC,
+    "networks.network": 0x14FDA19A,
     "networks.normalizer": 0xE1BC5BA5,
     "networks.recurrent": 0xDCA46870,
 }

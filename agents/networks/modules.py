@@ -21,9 +21,6 @@ VALUE_KEY = "state_value"
 WHOLE_SEQUENCES = "_whole_sequences"
 """Marks steps [env, time] in order, whose state is zero wherever `is_init` is true."""
 
-Act = Callable[[Tensor, State], tuple[Tensor, Tensor, State]]
-"""Maps observations and state to actions, the network's outputs and the next state."""
-
 
 class Actor(ProbabilisticActor):
     """A TorchRL actor round a `Network`. `make_actor` builds one.
@@ -53,8 +50,8 @@ class Actor(ProbabilisticActor):
     def initial_state(self, envs: int) -> State:
         return self.network.initial_state(envs)
 
-    def stepper(self, deterministic: bool = False) -> Act:
-        """A function that takes one step on raw tensors, without autograd."""
+    def stepper(self, deterministic: bool = False) -> Callable[..., tuple[Tensor, Tensor, State]]:
+        """A function from raw observations and state to actions, outputs and the next state."""
 
         @torch.no_grad()
         def act(observation: Tensor, state: State) -> tuple[Tensor, Tensor, State]:

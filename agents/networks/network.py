@@ -76,8 +76,13 @@ class Network(nn.Module):
                 x, following = layer(x.unflatten(0, axes), state, keep, **options)
                 x = x.flatten(0, 1)
             else:
-                x = layer(x)
+                x = _call(layer, x)
         return x, following
+
+
+@stage("layer", always=False)
+def _call(layer: nn.Module, x: Tensor) -> Tensor:
+    return layer(x)
 
 
 class AppendLogStd(nn.Module):

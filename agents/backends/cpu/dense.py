@@ -1,8 +1,4 @@
-"""Matrix products and activations for small layers.
-
-The products only match torch's in speed. They are here so that the LSTM and chain kernels can call
-them on blocks of rows without returning to Python.
-"""
+"""What the LSTM and chain kernels call on blocks of rows, without returning to Python."""
 
 from typing import Any
 
@@ -10,7 +6,7 @@ from numba.extending import intrinsic
 from numpy import float32 as f32
 
 from .launch import inlined, kernel
-from .simd import LANES, load_first, load_splat, multiply_add, splat, store_first, transpose_8x8
+from .simd import LANES, load, load_splat, multiply_add, splat, store, transpose_8x8
 
 TILE_ROWS = 6  # six vectors of sums and one of weights fill the registers of AVX2
 BLOCK_ROWS = 8 * TILE_ROWS  # rows handled together, so that they stay in the first-level cache
@@ -63,15 +59,15 @@ def _tile(start: Any, a: Any, b: Any, out: Any, row: int, column: int, width: in
     s0 = s1 = s2 = s3 = s4 = s5 = splat(f32(0))
     if start.shape[0]:
         down = start.strides[0] // 4 if start.shape[0] > 1 else 0
-        s0 = load_first(start, r0 * down + column, width)
-        s1 = load_first(start, r1 * down + column, width)
-        s2 = load_first(start, r2 * down + column, width)
-        s3 = load_first(start, r3 * down + column, width)
-        s4 = load_first(start, r4 * down + column, width)
-        s5 = load_first(start, r5 * down + column, width)
+        s0 = load(start, r0 * down + column, width)
+        s1 = load(start, r1 * down + column, width)
+        s2 = load(start, r2 * down + column, width)
+        s3 = load(start, r3 * down + column, width)
+        s4 = load(start, r4 * down + column, width)
+        s5 = load(start, r5 * down + column, width)
     down, across, b_down = a.strides[0] // 4, a.strides[1] // 4, b.strides[0] // 4
     for k in range(a.shape[1]):
-        weights = load_first(b, k * b_down + column, width)
+        weights = load(b, k * b_down + column, width)
         s0 = multiply_add(load_splat(a, r0 * down + k * across), weights, s0)
         s1 = multiply_add(load_splat(a, r1 * down + k * across), weights, s1)
         s2 = multiply_add(load_splat(a, r2 * down + k * across), weights, s2)
@@ -79,12 +75,12 @@ def _tile(start: Any, a: Any, b: Any, out: Any, row: int, column: int, width: in
         s4 = multiply_add(load_splat(a, r4 * down + k * across), weights, s4)
         s5 = multiply_add(load_splat(a, r5 * down + k * across), weights, s5)
     down = out.strides[0] // 4
-    store_first(out, r0 * down + column, width, s0)
-    store_first(out, r1 * down + column, width, s1)
-    store_first(out, r2 * down + column, width, s2)
-    store_first(out, r3 * down + column, width, s3)
-    store_first(out, r4 * down + column, width, s4)
-    store_first(out, r5 * down + column, width, s5)
+    store(out, r0 * down + column, width, s0)
+    store(out, r1 * down + column, width, s1)
+    store(out, r2 * down + column, width, s2)
+    store(out, r3 * down + column, width, s3)
+    store(out, r4 * down + column, width, s4)
+    store(out, r5 * down + column, width, s5)
 
 
 @inlined
@@ -92,11 +88,11 @@ def add_column_sums(matrix: Any, sums: Any) -> None:
     """Both must be contiguous along their last axis."""
     for column in range(0, len(sums), LANES):
         width, one = min(len(sums) - column, LANES), splat(f32(1))
-        total = load_first(sums, column, width)
+        total = load(sums, column, width)
         for row in range(len(matrix)):
-            values = load_first(matrix, row * (matrix.strides[0] // 4) + column, width)
+            values = load(matrix, row * (matrix.strides[0] // 4) + column, width)
             total = multiply_add(values, one, total)
-        store_first(sums, column, width, total)
+        store(sums, column, width, total)
 
 
 @kernel

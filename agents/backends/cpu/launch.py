@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -19,7 +19,6 @@ _OPTIONS: dict[str, Any] = {
     "error_model": "numpy",
     "fastmath": {"contract", "reassoc", "nsz"},
 }
-_UNCOUNTED: dict[str, Any] = {**_OPTIONS, "_nrt": False}
 
 # Multiply-adds that take about as long as waking another thread.
 _WORK_PER_THREAD = 1_500_000
@@ -33,15 +32,13 @@ def compiled_for(tensor: Tensor) -> bool:
     return tensor.is_cpu and tensor.dtype is torch.float32
 
 
-def kernel(function: Callable[..., Any]) -> Any:
+def kernel(function: Callable[..., Any], **options: Any) -> Any:
     """Compile a function that allocates nothing, and so needs no reference counts."""
     function.__qualname__ += f"_{_VERSION:x}"
-    return numba.njit(**_UNCOUNTED)(function)
+    return numba.njit(**_OPTIONS | options | {"_nrt": False})(function)
 
 
-def inlined(function: Callable[..., Any]) -> Any:
-    function.__qualname__ += f"_{_VERSION:x}"
-    return numba.njit(forceinline=True, **_UNCOUNTED)(function)
+inlined = partial(kernel, forceinline=True)
 
 
 def pasted(function: Callable[..., Any]) -> Any:

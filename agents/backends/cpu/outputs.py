@@ -1,20 +1,22 @@
-"""The outputs of a small feed-forward network where no gradient is wanted, as for advantages."""
+"""A small feed-forward network where no gradient is wanted, and tanh in any network."""
 
 import copy
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...masks.sparse_autograd import is_traced
 from ...networks.network import Network
 from ..check import Declined, FastPath, randomised
-from ..guards import require_plain_torch
+from ..guards import alteration, require_plain_torch
+from .dense import fast_tanh
 from .flat import as_array, evaluator, layout_of
-from .launch import compiled_for
+from .launch import compiled_for, kernel
 
 _FEWEST_ROWS = 512  # below this, packing the weights costs more than the kernel saves
+_FEWEST_VALUES = 2**15
 
 
 class ChainOutputs(FastPath):
@@ -40,3 +42,43 @@ class ChainOutputs(FastPath):
 
     def observe(self, result: Any, *args: Any) -> Mapping[str, Any]:
         return {"output": result[0]}
+
+
+class CompiledTanh(FastPath):
+    """Torch's own takes as long as a wide sparse layer does."""
+
+    mirrors, key, device = ("masks.layers",), None, torch.device("cpu")
+
+    def __init__(self, layer: nn.Module, x: Tensor) -> None:
+        is_tanh = not alteration(layer, (nn.Tanh,))
+        if not is_tanh or is_traced(x) or not compiled_for(x) or x.numel() < _FEWEST_VALUES:
+            raise Declined
+        require_plain_torch(x.device)
+        self._x = x
+
+    def run(self) -> Any:
+        return _Tanh.apply(self._x)
+
+    def sample(self) -> tuple[Any, ...]:
+        return nn.Tanh(), torch.linspace(-10, 10, _FEWEST_VALUES, requires_grad=True)
+
+    def observe(self, result: Any, *args: Any) -> Mapping[str, Any]:
+        return {"output": result, "gradient": torch.autograd.grad(result.sum(), args[1])[0]}
+
+
+class _Tanh(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        _tanh(as_array(x).ravel(), (y := x.new_empty(x.shape)).numpy().ravel())
+        ctx.save_for_backward(y)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor) -> Tensor:
+        return torch.ops.aten.tanh_backward(*cotangents, *ctx.saved_tensors)
+
+
+@kernel
+def _tanh(values: Any, out: Any) -> None:
+    for index in range(len(values)):
+        out[index] = fast_tanh(values[index])

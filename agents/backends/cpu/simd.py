@@ -65,26 +65,8 @@ def _first_lanes(builder: Any, count: Any) -> Any:
 
 
 @_intrinsic
-def load(_typing: Any, array: Any, offset: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        address = _address(context, builder, signature, args)
-        return builder.load(builder.bitcast(address, _FLOATS.as_pointer()), align=4)
-
-    return _vector(array, types.intp), emit
-
-
-@_intrinsic
-def store(_typing: Any, array: Any, offset: Any, vector: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        address = _address(context, builder, signature, args)
-        builder.store(args[2], builder.bitcast(address, _FLOATS.as_pointer()), align=4)
-
-    return types.void(array, types.intp, _vector), emit
-
-
-@_intrinsic
-def load_first(_typing: Any, array: Any, offset: Any, count: Any) -> Any:
-    """Read only the first `count` lanes. The others are zero."""
+def load(_typing: Any, array: Any, offset: Any, count: Any) -> Any:
+    """Read the first `count` lanes, and zeros after. With a constant count, there is no mask."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         address = builder.bitcast(_address(context, builder, signature, args), _FLOATS.as_pointer())
@@ -95,7 +77,7 @@ def load_first(_typing: Any, array: Any, offset: Any, count: Any) -> Any:
 
 
 @_intrinsic
-def store_first(_typing: Any, array: Any, offset: Any, count: Any, vector: Any) -> Any:
+def store(_typing: Any, array: Any, offset: Any, count: Any, vector: Any) -> Any:
     """Write only the first `count` lanes."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:

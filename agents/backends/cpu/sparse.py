@@ -94,14 +94,14 @@ def _scratch(x: Tensor) -> Tensor:
 def _pack(part: Any, tile: Any) -> None:
     if len(part) < tile.shape[1]:
         for offset in range(0, tile.size, LANES):
-            store(tile, offset, splat(0.0))
+            store(tile, offset, LANES, splat(0.0))
     transpose(part, tile)
 
 
 @inlined
 def _load_wide(array: Any, at: int) -> tuple[Any, Any, Any, Any]:
-    first, second = load(array, at), load(array, at + LANES)
-    return first, second, load(array, at + 2 * LANES), load(array, at + 3 * LANES)
+    a, b = load(array, at, LANES), load(array, at + LANES, LANES)
+    return a, b, load(array, at + 2 * LANES, LANES), load(array, at + 3 * LANES, LANES)
 
 
 @Threaded
@@ -131,12 +131,13 @@ def _multiply_rows(starts: Any, columns: Any, values: Any, bias: Any, x: Any, ou
                 a, b = multiply_add(weight, p, a), multiply_add(weight, q, b)
                 c, d = multiply_add(weight, r, c), multiply_add(weight, s, d)
             for place, sums in enumerate((a, b, c, d)):
-                store(out, row * _WIDE + place * LANES, sums)
+                store(out, row * _WIDE + place * LANES, LANES, sums)
         else:
             b = splat(0.0)  # two sums take turns, so that neither waits for its own last result
             for edge in range(starts[row], starts[row + 1]):
-                a, b = b, multiply_add(load_splat(values, edge), load(x, columns[edge] * LANES), a)
-            store(out, row * LANES, multiply_add(splat(1.0), a, b))
+                inputs = load(x, columns[edge] * LANES, LANES)
+                a, b = b, multiply_add(load_splat(values, edge), inputs, a)
+            store(out, row * LANES, LANES, multiply_add(splat(1.0), a, b))
 
 
 @Threaded
@@ -166,6 +167,6 @@ def _correlate_rows(starts: Any, columns: Any, grad: Any, x: Any, out: Any) -> N
                 dot = multiply_add(b, q, multiply_add(a, p, zero))
                 out[edge] += sum_lanes(multiply_add(d, s, multiply_add(c, r, dot)))
         else:
-            a = load(grad, row * LANES)
+            a = load(grad, row * LANES, LANES)
             for edge in range(starts[row], starts[row + 1]):
-                out[edge] += sum_lanes(multiply_add(a, load(x, columns[edge] * LANES), zero))
+                out[edge] += sum_lanes(multiply_add(a, load(x, columns[edge] * LANES, LANES), zero))

@@ -10,8 +10,17 @@ from hypothesis import strategies as st
 from toys import Toy, networks, snapshot
 
 from sparsefly.agents import PPO, TRPO, make_actor, make_critic, set_execution
-from sparsefly.agents.backends import choice, linearization
-from sparsefly.agents.backends.cpu import adam, chain, clipped, lstm_loops, sparse, stepping
+from sparsefly.agents.backends import Backend, choice, linearization
+from sparsefly.agents.backends.cpu import (
+    adam,
+    chain,
+    clipped,
+    lstm_loops,
+    outputs,
+    sparse,
+    stepping,
+)
+from sparsefly.agents.seam import using
 from sparsefly.training import Trainer
 
 
@@ -68,6 +77,22 @@ def test_a_kernel_that_is_off_by_a_hundredth_steps_aside(fault, monkeypatch, cap
     for role in ("actor", "critic"):
         ours, theirs = (snapshot(getattr(each.agent, role)) for each in (trainer, eager))
         torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
+
+
+def test_a_wide_network_gets_a_tanh_that_is_right_or_none(monkeypatch):
+    network, x = make_actor(Toy(), hidden=(200,)).network, 3 * torch.randn(1, 200, 3)
+
+    def derivatives(backend):
+        with using(backend):
+            first = torch.autograd.grad(network(x)[0].sum(), weight, create_graph=True)[0]
+        return first, torch.autograd.grad(first.square().sum(), weight)[0]
+
+    weight, sound, faulty = network.layers[0].weight, Backend(), Backend()
+    torch.testing.assert_close(derivatives(sound), derivatives(Backend(is_eager=True)))
+    assert sound.name(x.device) == "numba"
+    monkeypatch.setattr(outputs, "_tanh", scaled(outputs._tanh, -1))
+    derivatives(faulty)
+    assert "failed its self-check" in faulty.notes[0]
 
 
 def test_a_kernel_that_raises_steps_aside(monkeypatch):
