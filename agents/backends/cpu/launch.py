@@ -19,6 +19,7 @@ _OPTIONS: dict[str, Any] = {
     "error_model": "numpy",
     "fastmath": {"contract", "reassoc", "nsz"},
 }
+_UNCOUNTED: dict[str, Any] = {**_OPTIONS, "_nrt": False}
 
 # Multiply-adds that take about as long as waking another thread.
 _WORK_PER_THREAD = 1_500_000
@@ -35,7 +36,7 @@ def compiled_for(tensor: Tensor) -> bool:
 def kernel(function: Callable[..., Any], **options: Any) -> Any:
     """Compile a function that allocates nothing, and so needs no reference counts."""
     function.__qualname__ += f"_{_VERSION:x}"
-    return numba.njit(**_OPTIONS | options | {"_nrt": False})(function)
+    return numba.njit(**_UNCOUNTED, **options)(function)
 
 
 inlined = partial(kernel, forceinline=True)
