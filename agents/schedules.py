@@ -113,13 +113,15 @@ class GradualPruning(Masking):
     """Prunes the smallest weights along a cubic curve, from `start` to `sparsity` at `end`.
 
     `scope` spreads the sparsity over the layers by "erk" or "uniform", or with "global" ranks all
-    weights together. It acts every `interval`, and always at the end.
+    weights together. It acts every `interval`, and always at the end. `critic_sparsity` gives the
+    critic a target of its own, whatever `critic` is.
 
     Two options use the latest rollout. `by="fisher"` ranks a weight by the KL that its loss would
     cause. With `refit`, the remaining weights make up for the lost ones.
     """
 
     sparsity: Sparsity = 0.9
+    critic_sparsity: Sparsity | None = field(default=None, kw_only=True)
     start: Share = field(default=0.2, kw_only=True)
     end: Share = field(default=0.8, kw_only=True)
     interval: Share = field(default=0.005, kw_only=True)
@@ -130,14 +132,26 @@ class GradualPruning(Masking):
     def __post_init__(self) -> None:
         _check_window(self.start, self.end)
 
+    def _models(self, agent: Agent) -> list[nn.Module]:
+        if self.critic_sparsity is None:
+            return super()._models(agent)
+        return [model for model in (agent.actor, agent.critic) if self._target(agent, model)]
+
+    def _target(self, agent: Agent, model: nn.Module) -> float:
+        own = self.critic_sparsity if model is agent.critic else None
+        return self.sparsity if own is None else own
+
     def cautions(self, agent: Agent) -> list[str]:
-        start = count_weights(agent.actor).sparsity
-        further = (
-            f"the actor starts with {start:.1%} of its weights masked, and GradualPruning will "
-            f"prune those masks further, to {self.sparsity:.1%}. To keep them as they are, train "
-            "without it (agent=ppo, or pruning.method=none sparsity=0)"
-        )
-        return super().cautions(agent) + [further] * (0 < start < self.sparsity)
+        found = super().cautions(agent)
+        for model in self._models(agent):
+            if 0 < (start := count_weights(model).sparsity) < (end := self._target(agent, model)):
+                role = "actor" if model is agent.actor else "critic"
+                found.append(
+                    f"the {role} starts with {start:.1%} of its weights masked, and GradualPruning "
+                    f"will prune those masks further, to {end:.1%}. To keep them as they are, "
+                    "train without it (agent=ppo, or pruning.method=none sparsity=0)"
+                )
+        return found
 
     def is_due(self, before: float, now: float) -> bool:
         ends = before <= self.end <= now
@@ -145,12 +159,13 @@ class GradualPruning(Masking):
 
     def apply(self, agent: Agent, before: float, now: float) -> Change:
         progress = 1.0 if now >= self.end else (now - self.start) / (self.end - self.start)
-        sparsity = pruning.cubic_sparsity(self.sparsity, progress)
         removed, steps = 0, _latest(agent) if self.by == "fisher" or self.refit else None
         if steps is not None:  # whole sequences, of about as many frames as it takes
             steps = steps[: math.ceil(_FRAMES_TO_PRUNE_BY / steps.shape[1])]
         for model in self._models(agent):
             run, scales = adapter.value if model is agent.critic else adapter.log_prob, None
+            final = self._target(agent, model)
+            sparsity = pruning.cubic_sparsity(final, progress)
             if self.by == "fisher" and steps is not None:
                 scales = pruning.sensitivities(model, partial(run, model, steps))
             with (
@@ -159,9 +174,8 @@ class GradualPruning(Masking):
                 else nullcontext()
             ):
                 removed += pruning.prune_by_magnitude(
-                    model, sparsity, self.scope, agent.optimizers, self.sparsity, scales,
-                    keep_paths=True,
-                )  # fmt: skip
+                    model, sparsity, self.scope, agent.optimizers, final, scales, keep_paths=True
+                )
         return Change({"pruned_weights": removed}, {})
 
 
@@ -170,8 +184,8 @@ class GradualPruning(Masking):
 class SET(Masking):
     """Every `interval`, moves the smallest active weights to random places (Mocanu et al. 2018).
 
-    The share that moves falls from `fraction` to zero at `end`. The networks must start sparse,
-    and each layer keeps its number of active weights.
+    The share that moves falls from `fraction` to zero at `end`. Each layer keeps its number of
+    active weights, so the actor must start sparse, or with `critic` the critic.
     """
 
     fraction: Share = 0.3
@@ -180,12 +194,12 @@ class SET(Masking):
 
     def prepare(self, agent: Agent) -> None:
         super().prepare(agent)
-        for name, model in zip(("actor", "critic"), self._models(agent), strict=False):
-            if count_weights(model).sparsity == 0:
-                raise ValueError(
-                    f"{type(self).__name__} moves weights within a sparse network, but the {name} "
-                    f"is dense. Give the {name} a sparsity"
-                )
+        role = "critic" if self.critic else "actor"
+        if count_weights(getattr(agent, role)).sparsity == 0:
+            raise ValueError(
+                f"{type(self).__name__} moves weights within a sparse network, but the {role} "
+                f"is dense. Give the {role} a sparsity"
+            )
 
     def is_due(self, before: float, now: float) -> bool:
         return now < self.end and _crosses(self.interval, before, now)
@@ -193,8 +207,9 @@ class SET(Masking):
     def apply(self, agent: Agent, before: float, now: float) -> Change:
         fraction, moved = pruning.cosine_fraction(self.fraction, now / self.end), 0
         for model in self._models(agent):
-            score = self._growth_score(agent, model)
-            moved += pruning.rewire(model, fraction, score, agent.optimizers)
+            if count_weights(model).sparsity:
+                score = self._growth_score(agent, model)
+                moved += pruning.rewire(model, fraction, score, agent.optimizers)
         return Change({"rewired_weights": moved}, {})
 
     def _growth_score(self, agent: Agent, model: nn.Module) -> Any:

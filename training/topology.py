@@ -34,12 +34,18 @@ class MaskWatch:
 
     @property
     def warnings(self) -> list[str]:
-        return [*self._cautions, *filter(None, [unreached_caution(self._agent.actor)])]
+        return [*self._cautions, *self._unreached()]
 
     def check_paths(self) -> None:
-        if not self._has_warned_of_paths and (caution := unreached_caution(self._agent.actor)):
+        for caution in () if self._has_warned_of_paths else self._unreached():
             self._has_warned_of_paths = True
             warn_once(caution)
+
+    def _unreached(self) -> list[str]:
+        actor, critic = self._agent.actor, self._agent.critic
+        return [
+            *filter(None, [unreached_caution(actor), unreached_caution(critic, "the critic's")])
+        ]
 
     def caution(self, text: str | None) -> None:
         if text and text not in self._cautions:

@@ -19,7 +19,7 @@ from ..agents import seam
 from ..agents.algorithms.agent import Agent, Metrics
 from ..agents.backends import Backend
 from ..agents.checks import Count, Positive, checked
-from ..agents.masks.census import count_weights
+from ..agents.masks.census import Census, count_weights
 from ..agents.schedules import Importance, Schedule, UnitPruning
 from ..collectors import make_collector
 from ..collectors.base import find_shortcut
@@ -49,6 +49,8 @@ class Stats:
     actor_active_weights: int
     metrics: dict[str, float] = field(repr=False)  # the loop body may add its own
     notes: tuple[str, ...] = ()  # such as why a TRPO step was refused
+    critic_sparsity: float = 0.0
+    critic_active_weights: int = 0
 
 
 class Trainer:
@@ -91,6 +93,7 @@ class Trainer:
             for schedule in self.schedules:
                 schedule.prepare(agent)
         self._masks = MaskWatch(agent, self.schedules)
+        self._censuses = {"actor": Census(), "critic": Census()}
         self._updates = 1
         if agent.steps_per_update is not None:
             if not isinstance(env, EnvBase):
@@ -127,7 +130,7 @@ class Trainer:
 
     @property
     def warnings(self) -> list[str]:
-        """What is amiss with the actor, such as an action that no observation reaches."""
+        """What is amiss with the networks, such as an action that no observation reaches."""
         return self._masks.warnings
 
     def iterate(self, total_frames: int | float) -> Iterator[Stats]:
@@ -261,7 +264,9 @@ class Trainer:
         self.iteration, self.seconds = self.iteration + 1, self.seconds + seconds
         means = [total / finished.episodes if finished.episodes else None for total in finished[1:]]
         has_success = ("next", "success") in batch and getattr(self.env, "defines_success", True)  # pyright: ignore[reportPossiblyUnboundVariable]
-        count = count_weights(self.agent.actor)
+        for role, census in self._censuses.items():
+            census.update(getattr(self.agent, role))
+        actor, critic = (census.total for census in self._censuses.values())
         return Stats(
             iteration=self.iteration,
             frames=self.frames,
@@ -271,8 +276,10 @@ class Trainer:
             episode_return=means[0],
             episode_length=means[1],
             success=means[2] if has_success else None,
-            actor_sparsity=count.sparsity,
-            actor_active_weights=count.active,
+            actor_sparsity=actor.sparsity,
+            actor_active_weights=actor.active,
+            critic_sparsity=critic.sparsity,
+            critic_active_weights=critic.active,
             metrics=metrics,
             notes=notes,
         )

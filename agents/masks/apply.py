@@ -1,5 +1,6 @@
 """Puts masks on a model's layers, and changes them later."""
 
+import re
 import warnings
 from collections.abc import Iterable, Mapping
 from functools import reduce
@@ -27,7 +28,7 @@ from .weights import (
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_NETWORK_OF_ACTOR = "module.0.network."
+_BEFORE_A_NETWORK = re.compile(r"^module\.(0\.network\.|(?=layers\.))")  # an actor's, a critic's
 
 
 def apply_masks(
@@ -138,8 +139,8 @@ def _unshared(model: nn.Module) -> dict[nn.Parameter, Tensor]:
 
 
 def _short(path: str) -> str:
-    """So that the masks of a saved actor fit its network, compiled or not."""
-    return plain_name(path).removeprefix(_NETWORK_OF_ACTOR)
+    """So that the masks of a saved actor or critic fit its network, compiled or not."""
+    return _BEFORE_A_NETWORK.sub("", plain_name(path))
 
 
 def _attach(model: nn.Module, weight: nn.Parameter, places: list[Holder]) -> MaskedWeight:

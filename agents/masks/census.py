@@ -1,9 +1,9 @@
 """Counts a model's weights: all of them, masked or not, and each once. Biases don't count."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import reduce
-from operator import or_
-from typing import NamedTuple
+from operator import is_, or_
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -55,8 +55,46 @@ def _masks_of_computed_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]
 
 
 def count_weights(model: nn.Module) -> Count:
-    counts = count_by_layer(model).values()
+    return _summed(count_by_layer(model).values())
+
+
+def _summed(counts: Collection[Count]) -> Count:
     return Count(sum(count.active for count in counts), sum(count.total for count in counts))
+
+
+class Census:
+    """The counts of a model that is asked often. It counts again only after a change."""
+
+    def __init__(self) -> None:
+        self.layers: dict[str, Count] = {}
+        self.total = Count(0, 0)
+        self._model: nn.Module | None = None
+        self._tables: list[dict[str, Any]] = []
+        self._parts: list[Any] = []
+        self._masks: list[Tensor] = []
+        self._versions: list[int] = []
+
+    def update(self, model: nn.Module) -> bool:
+        """Whether a layer, a parameter or a mask has been replaced, or a mask written to."""
+        parts = self._read_tables()
+        if (
+            model is self._model
+            and len(parts) == len(self._parts)
+            and all(map(is_, parts, self._parts))
+            and [mask._version for mask in self._masks] == self._versions
+        ):
+            return False
+        self._tables = [t for m in model.modules() for t in (m._modules, m._parameters, m._buffers)]
+        self._model, self._parts = model, self._read_tables()
+        masks = [mask for name, mask in model.named_buffers() if name.endswith("_mask")]
+        self._masks = [mask for mask in masks if not mask.is_inference()]  # those have no version
+        self._versions = [mask._version for mask in self._masks]
+        self.layers = count_by_layer(model)
+        self.total = _summed(self.layers.values())
+        return True
+
+    def _read_tables(self) -> list[Any]:
+        return [part for table in self._tables if table for part in table.values()]
 
 
 @torch.no_grad()

@@ -9,31 +9,38 @@ import zlib
 from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import scipy.sparse
 import torch
 from safetensors import SafetensorError, safe_open
 
+from ..checks import checked
 from ..storage import read_state
 from ..text import decode
 
 Masks = np.ndarray | dict[str, np.ndarray]
 _Line = tuple[int, list[str]]  # its number in the file, and its cells
 
-_CHECKPOINT_KEYS = ("masks", "state_dict", "model_state_dict", "model")
-_CHECKPOINT_KEYS += ("policy", "weights", "agent", "actor")  # ours
+_USUAL_KEYS = ("masks", "state_dict", "model_state_dict", "model")
+_CHECKPOINT_KEYS = {
+    "actor": (*_USUAL_KEYS, "policy", "weights", "agent", "actor"),
+    "critic": (*_USUAL_KEYS, "trainer", "agent", "critic"),
+}
 _COMMENT = re.compile(r"\s*(#(?![A-Z])|sep=)")  # but #N/A is a cell, and must be reported
 _WORDS = {"true": 1.0, "false": 0.0}
 _DAMAGE = (EOFError, KeyError, RuntimeError, csv.Error, zipfile.BadZipFile, zlib.error)
 
 
-def load_masks(path: str | os.PathLike[str]) -> Masks:
+@checked
+def load_masks(
+    path: str | os.PathLike[str], *, network: Literal["actor", "critic"] = "actor"
+) -> Masks:
     """The masks in a file: by name, or one array if the file names none.
 
     From a state dict, a policy file or a checkpoint, each `name_mask` is returned as `name`.
-    `apply_masks` checks shapes and values.
+    `network` says whose, where the file holds both. `apply_masks` checks shapes and values.
     """
     path = Path(path).expanduser()
     suffix = path.suffix.lower()
@@ -41,9 +48,9 @@ def load_masks(path: str | os.PathLike[str]) -> Masks:
         if suffix in (".npy", ".npz"):
             return _read_numpy(path)
         if suffix in (".pt", ".pth"):
-            return _read_torch(path)
+            return _read_torch(path, network)
         if suffix == ".safetensors":
-            return _read_safetensors(path)
+            return _read_safetensors(path, network)
         if suffix in (".csv", ".tsv", ".txt"):
             return _read_table(path)
         raise ValueError(
@@ -71,7 +78,7 @@ def _read_numpy(path: Path) -> Masks:
     return _as_array(arrays["arr_0"], "it") if list(arrays) == ["arr_0"] else _by_name(arrays)
 
 
-def _read_torch(path: Path) -> Masks:
+def _read_torch(path: Path, network: str) -> Masks:
     with path.open("rb") as file:
         try:
             with torch.sparse.check_sparse_tensor_invariants():
@@ -80,20 +87,27 @@ def _read_torch(path: Path) -> Masks:
             raise ValueError(
                 "it is not a torch file of plain tensors. Save a dict of tensors, or a state_dict()"
             ) from None
-    return _by_name(content) if isinstance(content, Mapping) else _as_array(content, "it")
+    return _by_name(content, network) if isinstance(content, Mapping) else _as_array(content, "it")
 
 
-def _read_safetensors(path: Path) -> Masks:
+def _read_safetensors(path: Path, network: str) -> Masks:
     with safe_open(path, "pt") as file:
         if "skeleton" not in (file.metadata() or {}):
             return _by_name({name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
-    return _by_name(read_state(path, "policy", "checkpoint"))
+    state = read_state(path, "policy", "checkpoint")
+    if network == "critic" and "trainer" not in state:
+        raise ValueError("a policy file has no critic. Give a file from the run's checkpoints/")
+    if network == "critic" and not any(
+        key.endswith("_mask") for key in state["trainer"]["agent"]["critic"]
+    ):
+        raise ValueError("its critic is dense")
+    return _by_name(state, network)
 
 
-def _by_name(content: Mapping[Any, Any]) -> dict[str, np.ndarray]:
-    for key in _CHECKPOINT_KEYS:
+def _by_name(content: Mapping[Any, Any], network: str = "actor") -> dict[str, np.ndarray]:
+    for key in _CHECKPOINT_KEYS[network]:
         if isinstance(content.get(key), Mapping):
-            return _by_name(content[key])
+            return _by_name(content[key], network)
     entries = {str(name): value for name, value in content.items()}
     masks = {
         name.removesuffix("_mask"): entries[name] for name in entries if name.endswith("_mask")

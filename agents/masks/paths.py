@@ -45,10 +45,10 @@ def unreached_outputs(model: nn.Module) -> list[int]:
     return (~_reached(chain, masks)[-1]).nonzero()[:, 0].tolist() if chain else []
 
 
-def unreached_caution(model: nn.Module) -> str | None:
+def unreached_caution(model: nn.Module, whose: str = "the") -> str | None:
     outputs = unreached_outputs(model)
     caution = (
-        f"the masks leave no path from the observation to the outputs {outputs}, which can't "
+        f"{whose} masks leave no path from the observation to the outputs {outputs}, which can't "
         "respond to it. Lower the sparsity, or widen the layers"
     )
     return caution if outputs else None

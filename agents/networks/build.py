@@ -117,8 +117,9 @@ def make_critic(
     input_span: InputSpan = None,
     channels: Sequence[Count] = (),
     activation: Activation = "tanh",
-    sparsity: float = 0.0,
+    sparsity: float | None = 0.0,
     allocation: Allocation = "erk",
+    masks: Any = None,
     normalize: bool = True,
     in_keys: Keys = None,
     body: nn.Module | None = None,
@@ -132,8 +133,8 @@ def make_critic(
     _spread_inputs([*first, *layers], input_span)
     layers = [*first, *layers, initialised(nn.Linear(width, 1), 1.0)]
     network = Network(joined_shape(entries), layers, normalize, entries)
-    if sparsity != 0:
-        _mask(network, sparsity, allocation, None)
+    if sparsity or masks is not None:  # a config's section has None for no sparsity
+        _mask(network, sparsity or 0.0, allocation, masks)
     return Critic(network.to(env.device))
 
 

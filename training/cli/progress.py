@@ -26,7 +26,8 @@ def show_progress(iterations: Iterable[Stats], done: int, total: int, label: str
         for stats in iterations:
             mean = f"{stats.episode_return:.4g}" if stats.episodes else mean
             frames, speed = min(stats.frames, total), tqdm.format_sizeof(stats.frames_per_second)
-            figures = f"return {mean}, sparsity {stats.actor_sparsity:.2f}, {speed}/s"
+            critic = f" (critic {stats.critic_sparsity:.2f})" if stats.critic_sparsity else ""
+            figures = f"return {mean}, sparsity {stats.actor_sparsity:.2f}{critic}, {speed}/s"
             if is_live:
                 bar.set_postfix_str(figures, refresh=False)
                 bar.update(frames - bar.n)

@@ -97,8 +97,9 @@ def _last_lines(run: Run, folder: Path) -> str:
         if summary["eval_success"] is not None:
             score += f", success {summary['eval_success']:.1%}"
         rows.append(["Evaluation", f"{score}, over {summary['eval_episodes']} episodes"])
-    weights = f"{summary['actor_active_weights']:,} active weights"
-    rows.append(["Actor", f"sparsity {summary['actor_sparsity']:.2f}, {weights}"])
+    for role in ("actor", "critic"):
+        weights = f"{summary[f'{role}_active_weights']:,} active weights"
+        rows.append([role.title(), f"sparsity {summary[f'{role}_sparsity']:.2f}, {weights}"])
     names = [name for name in (POLICY, CURVE, FLIGHTS, MASKS) if (run.path / name).exists()]
     rows.append(["Files", f"{folder}: {', '.join(names)}"])
     if (uri := run.tracking_uri) is not None:

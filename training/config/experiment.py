@@ -11,7 +11,7 @@ from ...agents import UnitPruning, make_actor, make_critic
 from ...agents.connectome import make_connectome_actor
 from ...agents.masks.files import load_masks
 from ...agents.masks.layers import set_execution
-from ...agents.networks.modules import Actor
+from ...agents.networks.modules import Actor, Critic
 from ...agents.networks.specs import action_head
 from ...agents.schedules import Schedule
 from ...envs.gym.adapter import GymEnv
@@ -23,7 +23,7 @@ from .imports import allow_import, load
 from .memory import check_memory, estimate_bytes
 from .resolve import Config, resolve
 from .settings import ALGORITHMS, PRUNING, USER_ENVS, keywords
-from .unused import unused_keys
+from .unused import critic_sparsity, has_weights_to_change
 
 __all__ = ["build_env", "build_trainer", "resolve"]
 
@@ -37,11 +37,9 @@ def build_trainer(config: Config) -> Trainer:
     env = build_env(config)
     for notice in unused_on(env, config):
         logging.getLogger("sparsefly").warning(notice)
-    pruning = config["pruning"]
-    initial = 0.0 if pruning["method"] == "gradual" else config["sparsity"]
-    actor = _build_actor(config, env, initial)
-    options = network_options(config, "critic", env)
-    critic = make_critic(env, sparsity=initial if pruning["critic"] else 0.0, **options)
+    starts_dense = config["pruning"]["method"] == "gradual"
+    actor = _build_actor(config, env, 0.0 if starts_dense else config["sparsity"])
+    critic = _build_critic(config, env, 0.0 if starts_dense else critic_sparsity(flatten(config)))
     algorithm = ALGORITHMS[config["agent"]["algorithm"]]
     return Trainer(
         algorithm(actor, critic, **without(config["agent"], "name", "algorithm")),
@@ -82,7 +80,7 @@ def env_recipe(config: Config) -> Recipe:
 
 def network_options(config: Config, part: str, env: MadeEnv) -> Config:
     """The keywords for the "actor" or the "critic", but for masks."""
-    options = without(config[part], "kind", "execution", "masks")
+    options = without(config[part], "kind", "execution", "masks", "sparsity")
     if not options.get("memory"):  # a tuned or saved span may outlast it
         options = without(options, "memory_span", "memory_layers")
     elif ":" in options["memory"]:
@@ -124,33 +122,40 @@ def _build_actor(config: Config, env: MadeEnv, sparsity: float) -> Actor:
         wiring = config["connectome"]
         actor = make_connectome_actor(env, wiring["file"], **without(wiring, "file"), **options)
     else:
-        masks = _read_masks(config["actor"]["masks"])
-        actor = make_actor(env, sparsity=sparsity, masks=masks, **options)
+        actor = make_actor(env, sparsity=sparsity, masks=_read_masks(config, "actor"), **options)
     set_execution(actor, config["actor"]["execution"])
     return actor
 
 
-def _read_masks(paths: str | list[str | None] | None) -> Any:
+def _build_critic(config: Config, env: MadeEnv, sparsity: float) -> Critic:
+    options = network_options(config, "critic", env)
+    return make_critic(env, sparsity=sparsity, masks=_read_masks(config, "critic"), **options)
+
+
+def _read_masks(config: Config, part: Any) -> Any:
     """Masks by name from one file, or one for each weight matrix from a list of files."""
-    if isinstance(paths, str):
-        if not isinstance(masks := load_masks(paths), dict):
+    if isinstance(paths := config[part]["masks"], str):
+        if not isinstance(masks := load_masks(paths, network=part), dict):
             raise ValueError(
                 f"{paths} holds one mask and doesn't name its layer. List a file or null for each "
-                "weight matrix, as in actor.masks=[null,mask.csv,null]"
+                f"weight matrix, as in {part}.masks=[null,mask.csv,null]"
             )
         return masks
     masks = [path and load_masks(path) for path in paths or ()]
     if any(isinstance(mask, dict) for mask in masks):
-        raise ValueError("a file of named masks goes in actor.masks by itself, not in a list")
+        raise ValueError(f"a file of named masks goes in {part}.masks by itself, not in a list")
     return masks or None
 
 
 def _build_schedules(config: Config) -> list[Schedule]:
     method, options = config["pruning"]["method"], without(config["pruning"], "method")
+    own = config["critic"]["sparsity"]
     if method == "gradual":
-        options["sparsity"] = config["sparsity"]
+        options |= {"sparsity": config["sparsity"], "critic_sparsity": own}
+    elif own is not None:
+        options["critic"] = own > 0
     # SET and RigL refuse a dense actor, which has no weight to move.
-    stays_dense = method != "gradual" and "pruning.critic" in unused_keys(flatten(config))
+    stays_dense = method != "gradual" and not has_weights_to_change(flatten(config))
     schedules = [] if method == "none" or stays_dense else [PRUNING[method](**options)]
     if config["shrink"]["hidden"] is not None:
         schedules.append(UnitPruning(**config["shrink"]))

@@ -91,7 +91,8 @@ def tuned_settings(chosen: Flat) -> Flat:
 def _matching_sections(chosen: Flat) -> list[str]:
     algorithm = chosen["agent.algorithm"]
     # What was tuned for the LSTM is the best guess for any other memory too.
-    lstm, sparse = bool(chosen.get("actor.memory")), chosen["sparsity"] > 0
+    lstm = bool(chosen.get("actor.memory"))
+    sparse = bool(chosen["sparsity"] or chosen["critic.sparsity"])
     applies = {
         "all": True,
         algorithm: True,

@@ -48,6 +48,7 @@ _OWN_NETWORK = {
     "in_keys": Setting(list[str | int] | None, None),
     "body": Setting(Code | None, None),
     "memory": Setting(CellName | Code | None, None),
+    "masks": Setting(File | list[File | None] | None, None),
 }
 
 
@@ -75,7 +76,8 @@ def all_variants() -> dict[str, tuple[str, ...]]:
 
 def settings_for(variants: dict[str, str]) -> Settings:
     """Every valid key, given a choice for each of `all_variants`."""
-    pruning, trainer = keywords(PRUNING[variants["pruning.method"]]), keywords(Trainer)
+    pruning = keywords(PRUNING[variants["pruning.method"]], but=("critic_sparsity",))
+    trainer = keywords(Trainer)
     run = keywords(Run, but=("config", "tags", "resume"))
     sparsity = pruning.pop("sparsity", keywords(make_actor)["sparsity"])
     settings = {
@@ -87,7 +89,8 @@ def settings_for(variants: dict[str, str]) -> Settings:
         **{key: Setting(choice_of(names), names[0]) for key, names in all_variants().items()},
         **_under("agent", keywords(ALGORITHMS[variants["agent.algorithm"]], but=("penalties",))),
         **_actor_settings(variants["actor.kind"]),
-        **_under("critic", keywords(make_critic, but=("sparsity",)) | _OWN_NETWORK),
+        **_under("critic", keywords(make_critic) | _OWN_NETWORK),
+        "critic.sparsity": Setting(Sparsity | None, None),
         **_under("pruning", pruning),
         **_under("shrink", keywords(UnitPruning)),
         "shrink.hidden": Setting(keywords(UnitPruning)["hidden"].kind | None, None),
@@ -125,7 +128,6 @@ def _keywords(function: Callable[..., Any]) -> Settings:
 
 def _actor_settings(kind: str) -> Settings:
     actor, wired = keywords(make_actor, but=("sparsity",)) | _OWN_NETWORK, {}
-    actor["masks"] = Setting(File | list[File | None] | None, None)
     if kind == "connectome":
         wired = {"file": Setting(File | None, None)}
         wired |= keywords(make_connectome_actor, but=("connectome",))

@@ -7,16 +7,29 @@ from .files import Flat
 _DENSE = "a sparsity above 0"
 
 
+def critic_sparsity(flat: Flat) -> float:
+    """Without one of its own, the critic has the actor's or none."""
+    own = flat["critic.sparsity"]
+    return flat["sparsity"] * flat["pruning.critic"] if own is None else own
+
+
+def has_weights_to_change(flat: Flat) -> bool:
+    """SET and RigL also move the weights of a mask file or a connectome."""
+    is_wired = "connectome.form" in flat or flat["actor.masks"] is not None
+    is_wired |= flat["pruning.critic"] and flat["critic.masks"] is not None
+    is_rewired = is_wired and flat["pruning.method"] in ("set", "rigl")
+    return bool(flat["sparsity"] or flat["critic.sparsity"] or is_rewired)
+
+
 def unused_keys(flat: Flat) -> dict[str, str]:
     """For each such key, what it needs. A key of another variant is not in `flat` at all."""
     method, form = flat["pruning.method"], flat.get("connectome.form")
-    # SET and RigL also move the weights of a mask file or a connectome.
-    is_wired = form is not None or flat["actor.masks"] is not None
     rules = [
         ("*.allocation", method != "gradual", "a random mask: gradual pruning takes pruning.scope"),
-        ("critic.allocation", flat["pruning.critic"], "pruning.critic=true"),
-        ("*.allocation", flat["sparsity"], _DENSE),
-        ("pruning.*", flat["sparsity"] or (is_wired and method in ("set", "rigl")), _DENSE),
+        ("critic.allocation", critic_sparsity(flat), "a critic.sparsity above 0"),
+        ("actor.allocation", flat["sparsity"], _DENSE),
+        ("pruning.*", has_weights_to_change(flat), _DENSE),
+        ("pruning.critic", flat["critic.sparsity"] is None, "critic.sparsity=null"),
         (
             "pruning.interval",
             method != "gradual" or flat["pruning.start"] < flat["pruning.end"],

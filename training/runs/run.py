@@ -258,12 +258,13 @@ class Run:
     def _draw(self, evaluation: Evaluation | None) -> None:
         from .plots import draw_run  # Matplotlib is slow to import
 
-        draw_run(self.path, self._trainer.agent.actor, self._trainer.env, evaluation)
+        draw_run(self.path, self._trainer.agent, self._trainer.env, evaluation)
 
     def _summarise(
         self, status: str, error: BaseException | None, evaluation: Evaluation | None
     ) -> None:
-        trainer, count = self._trainer, count_weights(self._trainer.agent.actor)
+        trainer = self._trainer
+        actor, critic = map(count_weights, (trainer.agent.actor, trainer.agent.critic))
         self.summary = {
             "status": status if error is None else "failed",
             "error": None if error is None else _describe(error),
@@ -277,8 +278,10 @@ class Run:
             "eval_success": evaluation and evaluation.success_rate,
             "eval_episodes": evaluation and len(evaluation.returns),
             "eval_cut_short": evaluation and evaluation.cut_short,
-            "actor_sparsity": count.sparsity,
-            "actor_active_weights": count.active,
+            "actor_sparsity": actor.sparsity,
+            "actor_active_weights": actor.active,
+            "critic_sparsity": critic.sparsity,
+            "critic_active_weights": critic.active,
             "warnings": [*dict.fromkeys(self._notices), *trainer.warnings],
             "standalone_policy": describe_actor(trainer.agent.actor) is not None,
         } | files.mlflow_entries({})

@@ -78,6 +78,8 @@ CONTEXTS = [
     ("env=fixation env.drift_degrees=0", "env.drift_seconds", "env.drift_seconds"),
     (f"{SPARSE}=none", "pruning.* *.allocation", "critic.allocation"),
     (f"{SPARSE}=none pruning.critic=true", "critic.allocation", ""),
+    (f"{SPARSE}=none critic.sparsity=0.5", "critic.allocation pruning.critic", "pruning.critic"),
+    (f"{SPARSE}=gradual sparsity=0 critic.sparsity=0.5", "critic.sparsity pruning.end", ""),
     (f"{SPARSE}=gradual", "sparsity pruning.* *.allocation", "*.allocation"),
     (f"{SPARSE}=gradual pruning.start=0.8", "pruning.interval", "pruning.interval"),
     (f"{SPARSE}=set", "sparsity pruning.[!m]* actor.allocation", ""),
