@@ -9,6 +9,8 @@ from scipy import stats
 if TYPE_CHECKING:  # `compare` runs without torch
     from .evaluation import Evaluation
 
+_BOOTSTRAP: dict[str, Any] = {"n_resamples": 2000, "batch": 50, "method": "percentile", "rng": 0}
+
 
 class Estimate(NamedTuple):
     """The interval is None where one sample leaves it unknown."""
@@ -30,13 +32,35 @@ def interquartile_mean(samples: np.ndarray, axis: int = 0) -> Any:
 
 def bootstrap_bounds(samples: np.ndarray, statistic: Callable[..., Any]) -> Any:
     """The percentile interval of a statistic along the first axis, for two samples or more."""
-    options = {"n_resamples": 2000, "batch": 50, "method": "percentile", "rng": 0}
-    return stats.bootstrap((samples,), statistic, **options).confidence_interval
+    return stats.bootstrap((samples,), statistic, **_BOOTSTRAP).confidence_interval
 
 
 def bootstrap(samples: np.ndarray, statistic: Callable[..., Any]) -> Estimate:
     bounds = map(float, bootstrap_bounds(samples, statistic)) if len(samples) > 1 else (None, None)
     return Estimate(float(statistic(samples)), *bounds)
+
+
+def share_of_baseline(tasks: Sequence[tuple[np.ndarray, np.ndarray]]) -> Estimate:
+    """The interquartile mean over all runs of score / (mean score of that task's baseline).
+
+    `tasks` holds each one's scores and its baseline's, whose mean must be positive. The bootstrap
+    is stratified, as in Agarwal et al. (2021): runs are drawn within each task. So are the
+    baseline's, whose mean is no better known. An array that is given twice is drawn once.
+    """
+    strata = {id(samples): samples for task in tasks for samples in task}
+
+    def statistic(*draws: np.ndarray, axis: int = -1) -> Any:
+        drawn, shares = dict(zip(strata, draws, strict=True)), []
+        for own, baseline in tasks:
+            # A draw in which the baseline scores nothing puts no bound on the share.
+            mean = drawn[id(baseline)].mean(axis, keepdims=True).clip(1e-9 * baseline.mean())
+            shares.append(drawn[id(own)] / mean)
+        return interquartile_mean(np.concatenate(shares, axis), axis)
+
+    samples, bounds = list(strata.values()), (None, None)
+    if min(map(len, samples)) > 1:
+        bounds = map(float, stats.bootstrap(samples, statistic, **_BOOTSTRAP).confidence_interval)
+    return Estimate(float(statistic(*samples)), *bounds)
 
 
 def proportion(outcomes: np.ndarray) -> Estimate:

@@ -127,8 +127,23 @@ def _compare(parser: ArgumentParser) -> None:
     """Compare runs, grouped by config, over their seeds."""
     add = parser.add_argument
     add("folders", type=user_path, nargs="+", metavar="DIR", help="runs, or folders that hold runs")
-    add("--metric", default="eval_return", help="a number in summary.json (default eval_return)")
+    add(
+        "--metric",
+        default="eval_return",
+        help="a number in summary.json (default eval_return), or area_return or area_success, the "
+        "area under the learning curve",
+    )
+    add("--x", metavar="KEY", help="give the score against this setting, a line for each method")
+    add(
+        "--baseline",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="give shares of the score of these runs, such as sparsity=0, pooled over tasks; "
+        "repeat it to narrow them down",
+    )
     add("--plot", type=user_path, metavar="FILE", help="also draw the scores and learning curves")
+    add("--csv", type=user_path, metavar="FILE", help="also write the table for a spreadsheet")
     add("--json", action="store_true", help="print JSON in place of the table")
 
 

@@ -1,178 +1,201 @@
 """`sparsefly compare`: runs grouped by config, and summarised over their seeds."""
 
 import math
-import re
-import sys
 from argparse import Namespace
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from functools import reduce
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from matplotlib.figure import Figure
 
-from ...envs.registry import BUILT_IN
-from ..config.files import Flat, flatten, is_incidental
-from ..config.resolve import saved_settings
+from ..config.files import Flat
 from ..config.values import choice_of, convert
-from ..intervals import bootstrap, interquartile_mean
-from ..runs.folder import RECORD, SUMMARY, json_text, read_config, read_json, read_metrics
-from .compare_plot import Curve, plot_comparison
-from .tables import format_table
+from ..intervals import bootstrap, interquartile_mean, share_of_baseline
+from ..runs.folder import json_text, read_metrics, write_atomically
+from .compare_baseline import known_key, pool, scores_of
+from .compare_groups import (
+    TASK_KEYS,
+    Group,
+    Result,
+    differ,
+    finished_runs,
+    group_runs,
+    lines_along,
+    named,
+    omit,
+    skip,
+    spelt,
+)
+from .compare_plot import Point, plot_comparison, plot_lines
+from .curves import AREAS, Curve, area, followed_by, learning_curve
+from .tables import csv_bytes, format_table, printable
 
-_FEW_RUNS, _LONG_VALUE = 5, 60
-_KINDS = ("env.name", "env.class", "env.id", "env.factory", "agent.name", "agent.class")
-_NAMING_KEYS = (*_KINDS, "sparsity")
+_FEW_RUNS = 5
 
 
-class Result(NamedTuple):
-    folder: Path
+class Line(NamedTuple):
+    """Without --x, it has one group."""
+
     settings: Flat
-    seed: Any
-    scores: dict[str, float]  # the numbers in its summary
+    groups: list[Group]
+    points: list[Point]
 
 
 def main(options: Namespace) -> int:
     if options.plot is not None and options.plot.suffix.lower() not in (".png", ".pdf", ".svg"):
         raise ValueError(f"--plot needs a name that ends in .png, .pdf or .svg, not {options.plot}")
-    metric = options.metric
-    groups = group_by_config(list(_finished(options.folders)), metric)
-    scores = {name: np.array([r.scores[metric] for r in runs]) for name, runs in groups.items()}
-    estimates = {name: bootstrap(each, interquartile_mean) for name, each in scores.items()}
-    # As counted at the end, which a config's own `sparsity` need not be.
-    sparsities = {
-        name: float(np.mean([run.scores.get("actor_sparsity", math.nan) for run in runs]))
-        for name, runs in groups.items()
-    }
+    if options.csv is not None and options.csv.suffix.lower() != ".csv":
+        raise ValueError(f"--csv needs a name that ends in .csv, not {options.csv}")
+    if not (results := list(finished_runs(options.folders))):
+        raise ValueError("none of these runs has finished")
+    metric, notes = options.metric, []
+    known = dict.fromkeys([*(key for run in results for key in run.scores), *AREAS])
+    convert("--metric", metric, choice_of(known))
+    if metric in AREAS:
+        notes.append(f"Areas are per frame, under the curve of {_add_areas(results, metric)}.")
+    if not (groups := group_runs(results, metric, bool(options.x or options.baseline))):
+        raise ValueError(f"none of these runs has {metric}")
+    x = None if options.x is None else known_key("--x", options.x, groups)
+    if options.baseline:
+        groups = pool(groups, options.baseline, metric, x)
+    lines = _lines(groups, x, metric)
+    score = f"{metric} / baseline" if options.baseline else metric
+
+    rows = list(_rows(lines, x))
     if options.json:
-        rows = [
-            {"config": name, "runs": [str(run.folder) for run in runs]}
-            | estimates[name]._asdict()
-            | {"actor_sparsity": sparsities[name]}
-            for name, runs in groups.items()
-        ]
         print(json_text(rows))
     else:
-        rows = [
-            [name, str(len(groups[name])), f"{each:.4g}", f"{sparsities[name]:.2f}"]
-            for name, each in estimates.items()
-        ]
-        print(format_table([["config", "runs", metric, "final sparsity"], *rows]))
-        print("Interquartile means, with 95% bootstrap intervals.")
-        if min(map(len, groups.values())) < _FEW_RUNS:
-            print(f"With fewer than {_FEW_RUNS} runs, an interval is too narrow.")
-    if options.plot is not None:
-        followed = "success" if metric == "eval_success" else "episode_return"
-        curves = {name: [_curve(run, followed) for run in runs] for name, runs in groups.items()}
-        options.plot.parent.mkdir(parents=True, exist_ok=True)
-        plot_comparison(scores, estimates, metric, curves, followed).savefig(options.plot)
+        print(_table(lines, x, score), *notes, *_notes(groups), sep="\n")
+    for path in filter(None, (options.csv, options.plot)):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path is options.csv:
+            write_atomically(path, _csv(rows, x, score))
+        else:
+            _plot(lines, x, metric, score).savefig(path)
         if not options.json:
-            print(f"Wrote {options.plot}")
+            print(f"Wrote {path}")
     return 0
 
 
-def group_by_config(results: Sequence[Result], metric: str) -> dict[str, list[Result]]:
-    """The runs that have `metric`. A group is named by as few settings as tell it apart."""
-    if not results:
-        raise ValueError("none of these runs has finished")
-    convert("--metric", metric, choice_of({key: None for run in results for key in run.scores}))
-    groups: dict[str, list[Result]] = defaultdict(list)
-    for run in results:
-        same = repr(sorted(run.settings.items()))
-        if metric not in run.scores:
-            _skip(run.folder, f"it has no {metric}")
-        elif run.seed is not None and any(twin.seed == run.seed for twin in groups[same]):
-            _skip(run.folder, f"another run has the same settings and seed {run.seed}")
-        else:
-            groups[same].append(run)
-    configs = [runs[0].settings for runs in groups.values()]
-    keys = list(dict.fromkeys([*_NAMING_KEYS, *(key for config in configs for key in config)]))
-
-    def count(chosen: list[str]) -> int:
-        return len({repr([(k in c, c.get(k)) for k in chosen]) for c in configs})
-
-    named: list[str] = []
-    for key in keys:
-        if count([*named, key]) > count(named):
-            named.append(key)
-    kinds = [[config.get(key) for key in _KINDS] for config in configs]
-
-    def place(runs: list[Result]) -> tuple[Any, ...]:
-        """Tasks and agents have no order of their own, so they keep that of their folders."""
-        config = runs[0].settings
-        kind = kinds.index([config.get(key) for key in _KINDS])
-        return kind, *(_rank(config.get(key)) for key in named)
-
-    ordered = sorted(groups.values(), key=place)
-    configs = [runs[0].settings for runs in ordered]
-    shown = {key: re.sub(r"\.(name|class)$", "", key) for key in named or _NAMING_KEYS}
-    values = {key: [config[key] for config in configs if key in config] for key in shown}
-    labels = [
-        " ".join(f"{shown[k]}={_brief(c[k], values[k])}" for k in shown if k in c) for c in configs
-    ]
-    return {
-        f"{label} #{index}" if labels.count(label) > 1 else label or "(no settings)": runs
-        for index, (label, runs) in enumerate(zip(labels, ordered, strict=True))
-    }
+def _curves(runs: Sequence[Result], metric: str) -> tuple[dict[Path, Curve], str]:
+    """Evaluations serve only if every run has them, as training episodes score otherwise."""
+    followed, kinds = followed_by(metric), {}
+    for run in runs:
+        rows = read_metrics(run.folder)
+        kinds[run.folder] = [learning_curve(rows, followed, kind) for kind in (False, True)]
+    count = sum(len(evaluated.frames) > 0 for _, evaluated in kinds.values())
+    name = f"{followed} in {'evaluation' if count == len(runs) else 'training'}"
+    name += f"\n(only {count} of {len(runs)} runs have evaluations)" * (0 < count < len(runs))
+    return {folder: both[count == len(runs)] for folder, both in kinds.items()}, name
 
 
-def _brief(value: Any, values: list[Any]) -> Any:
-    """A long list, or a network's layers, without the items that all of `values` have."""
-
-    def items(whole: Any) -> Counter[str]:
-        parts = whole if isinstance(whole, list) else re.split(r"(?<=\)), ", str(whole))
-        return Counter(map(str, parts))
-
-    own = items(value) - reduce(Counter.__and__, map(items, values))
-    if own == items(value) or len(values) == 1 or max(len(str(v)) for v in values) <= _LONG_VALUE:
-        return value
-    return f"[{', '.join([*own.elements(), '...'])}]"
+def _add_areas(runs: Sequence[Result], metric: str) -> str:
+    curves, name = _curves(runs, metric)
+    for run in runs:
+        if len((curve := curves[run.folder]).frames):
+            run.scores[metric] = area(curve, run.scores.get("frames") or curve.frames[-1])
+    return name.replace("\n", " ")
 
 
-def _rank(value: Any) -> tuple[int, Any]:
-    """Orders values of any type. Numbers go by size, also within a list or a name."""
-    if isinstance(value, int | float):
-        return 1, value
-    if isinstance(value, list | tuple):
-        return 2, list(map(_rank, value))
-    parts = re.split(r"(\d+)", str(value))
-    return 0 if value is None else 3, [int(p) if i % 2 else p for i, p in enumerate(parts)]
+def _lines(groups: list[Group], x: str | None, metric: str) -> dict[str, Line]:
+    if x is None:
+        found = [(group.settings, [group]) for group in groups]
+    else:
+        for name, index in named([group.settings for group in groups]).items():
+            if x not in groups[index].settings:
+                skip(name, f"it has no {x}")
+        found = lines_along(x, [group for group in groups if x in group.settings])
+    lines = [Line(config, on, [_point(group, x, metric) for group in on]) for config, on in found]
+    return {name: lines[index] for name, index in named([line.settings for line in lines]).items()}
 
 
-def _finished(folders: Sequence[Path]) -> Iterator[Result]:
-    found = {}
-    for folder in folders:
-        if not (records := sorted(folder.rglob(RECORD), key=lambda path: _rank(path.parts))):
-            raise FileNotFoundError(f"{folder} holds no run")
-        found |= {record.parent.resolve(): record.parent for record in records}
-    for folder in found.values():
-        try:
-            config, summary = flatten(read_config(folder)), read_json(folder / SUMMARY)
-            used = flatten(read_json(folder / RECORD).get("settings", {}))
-        except (ValueError, OSError) as error:
-            _skip(folder, str(error))
-            continue
-        if (status := summary.get("status", "unfinished")) != "finished":
-            _skip(folder, f"its status is {status}")
-            continue
-        with suppress(ValueError):  # made from Python, or on a task that is not registered here
-            config = saved_settings(folder)
-        settings = {k: v for k, v in config.items() if k != "seed" and not is_incidental(k)}
-        if settings.get("env.name") in BUILT_IN:  # no images, so older runs pool with newer ones
-            settings = {k: v for k, v in settings.items() if not k.endswith(".convolutions")}
-        for key, value in used.items():  # what a config from Python may leave out, or misstate
-            if settings.setdefault(key, value) != value:
-                settings[f"{key} (used)"] = value
-        scores = {key: value for key, value in summary.items() if type(value) in (int, float)}
-        yield Result(folder, settings, config.get("seed"), scores)
+def _point(group: Group, x: str | None, metric: str) -> Point:
+    place = x and group.settings[x]
+    if not group.baselines:
+        scores = scores_of(group, metric)
+        return Point(place, bootstrap(scores, interquartile_mean), scores)
+    tasks = []
+    for own, baseline in group.baselines:
+        scores = scores_of(own, metric)
+        tasks.append((scores, scores if own is baseline else scores_of(baseline, metric)))
+    shares = np.concatenate([scores / baseline.mean() for scores, baseline in tasks])
+    return Point(place, share_of_baseline(tasks), shares)
 
 
-def _curve(result: Result, name: str) -> Curve:
-    rows = [row for row in read_metrics(result.folder) if row.get(name) is not None]
-    return Curve(*(np.array([row[key] for row in rows]) for key in ("frames", name, "episodes")))
+def _each(lines: dict[str, Line]) -> Iterator[tuple[str, Group, Point]]:
+    for name, line in lines.items():
+        yield from ((name, *pair) for pair in zip(line.groups, line.points, strict=True))
 
 
-def _skip(folder: Path, reason: str) -> None:
-    print(f"Skipped {folder}: {reason}", file=sys.stderr)
+def _sparsity(group: Group) -> float:
+    """As counted at the end, which a config's own `sparsity` need not be."""
+    return float(np.mean([run.scores.get("actor_sparsity", math.nan) for run in group.runs]))
+
+
+def _rows(lines: dict[str, Line], x: str | None) -> Iterator[dict[str, Any]]:
+    for name, group, point in _each(lines):
+        row = {"config": name} | ({"x": point.x} if x else {})
+        row |= {"runs": [str(run.folder) for run in group.runs]}
+        if group.baselines:
+            row["baseline"] = [str(run.folder) for _, base in group.baselines for run in base.runs]
+        yield row | point.estimate._asdict() | {"actor_sparsity": _sparsity(group)}
+
+
+def _table(lines: dict[str, Line], x: str | None, score: str) -> str:
+    rows = [["config", str(x), "runs", score, "final sparsity"]]
+    for name, group, point in _each(lines):
+        figures = [str(len(group.runs)), f"{point.estimate:.4g}", f"{_sparsity(group):.2f}"]
+        rows.append([name, str(point.x), *figures])
+    return format_table(rows if x else [[name, *rest] for name, _, *rest in rows])
+
+
+def _csv(rows: list[dict[str, Any]], x: str | None, score: str) -> bytes:
+    def cell(value: Any) -> str | float | None:
+        if type(value) in (int, float):
+            return value if math.isfinite(value) else None
+        return None if value is None else str(value)
+
+    titles = {"config": "config", "x": x, "runs": "runs", "value": score, "low": "low"}
+    titles = omit(titles | {"high": "high", "actor_sparsity": "actor_sparsity"}, [] if x else ["x"])
+    counted = [row | {"runs": len(row["runs"])} for row in rows]
+    return csv_bytes([titles.values(), *([cell(row[key]) for key in titles] for row in counted)])
+
+
+def _notes(groups: list[Group]) -> Iterator[str]:
+    pooled = [[own for own, _ in group.baselines] for group in groups]
+    if not (tasks := len(pooled[0])):
+        yield "Interquartile means, with 95% bootstrap intervals."
+    else:
+        yield (
+            f"Interquartile means of each run's share of its baseline's mean, over {tasks} "
+            f"task{'s' * (tasks > 1)}, with 95% stratified bootstrap intervals."
+        )
+    keys = [key for on in pooled for own in on for key in differ(own.effective, on[0].effective)]
+    if keys:
+        yield printable(f"The tasks differ in {', '.join(dict.fromkeys(keys))}.")
+    if any(len({len(own.runs) for own in parts}) > 1 for parts in pooled):
+        yield "Some tasks have more runs than others, and so count for more."
+    strata = [*groups, *(each for group in groups for pair in group.baselines for each in pair)]
+    if min(len(group.runs) for group in strata) < _FEW_RUNS:
+        yield f"With fewer than {_FEW_RUNS} runs, an interval is too narrow."
+
+
+def _plot(lines: dict[str, Line], x: str | None, metric: str, score: str) -> Figure:
+    is_share = score != metric
+    if x is None:
+        points = {name: line.points[0] for name, line in lines.items()}
+        if is_share:  # the curves of different tasks have no common scale
+            return plot_comparison(points, score, {}, "")
+        runs = {name: line.groups[0].runs for name, line in lines.items()}
+        found, followed = _curves([run for each in runs.values() for run in each], metric)
+        curves = {name: [found[run.folder] for run in each] for name, each in runs.items()}
+        return plot_comparison(points, score, curves, followed)
+    tasks, panels = defaultdict(list), {}
+    for line in lines.values():
+        tasks[spelt({k: line.settings[k] for k in TASK_KEYS if k in line.settings})].append(line)
+    for task, own in tasks.items():
+        names = named([omit(line.settings, TASK_KEYS) for line in own])
+        panels[task] = {name: own[index].points for name, index in names.items()}
+    return plot_lines(panels, x, score, is_share)

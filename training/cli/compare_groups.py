@@ -1,0 +1,194 @@
+"""Finds runs, gathers those that differ only in their seed, and names and orders the groups."""
+
+import re
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import reduce
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ...envs.registry import BUILT_IN
+from ..config.files import Flat, flatten, is_incidental
+from ..config.resolve import saved_settings
+from ..config.unused import unused_keys
+from ..runs.folder import RECORD, SUMMARY, read_config, read_json
+
+_LONG_VALUE = 60
+TASK_KEYS = ("env.name", "env.class", "env.id", "env.factory")
+KINDS = (*TASK_KEYS, "agent.name", "agent.class")
+_NAMING_KEYS = (*KINDS, "sparsity")
+
+
+class Result(NamedTuple):
+    folder: Path
+    settings: Flat
+    seed: Any
+    scores: dict[str, float]  # the numbers in its summary
+    idle: tuple[str, ...]  # the keys, and sections such as pruning.*, that had no effect on it
+
+
+class Group(NamedTuple):
+    settings: Flat
+    runs: list[Result]
+    baselines: tuple[tuple["Group", "Group"], ...] = ()  # its runs on each task, and their baseline
+
+    def ignores(self, key: str) -> bool:
+        return key in (idle := self.runs[0].idle) or f"{key.partition('.')[0]}.*" in idle
+
+    @property
+    def effective(self) -> Flat:
+        return {key: value for key, value in self.settings.items() if not self.ignores(key)}
+
+
+def finished_runs(folders: Sequence[Path]) -> Iterator[Result]:
+    found = {}
+    for folder in folders:
+        if not (records := sorted(folder.rglob(RECORD), key=lambda path: rank(path.parts))):
+            raise FileNotFoundError(f"{folder} holds no run")
+        found |= {record.parent.resolve(): record.parent for record in records}
+    for folder in found.values():
+        try:
+            config, summary = flatten(read_config(folder)), read_json(folder / SUMMARY)
+            used = flatten(read_json(folder / RECORD).get("settings", {}))
+        except (ValueError, OSError) as error:
+            skip(folder, str(error))
+            continue
+        if (status := summary.get("status", "unfinished")) != "finished":
+            skip(folder, f"its status is {status}")
+            continue
+        idle: tuple[str, ...] = ()
+        with suppress(ValueError):  # made from Python, or on a task that is not registered here
+            config = saved_settings(folder)
+            idle = tuple(unused_keys(config))
+            if "pruning.critic" in idle:  # every method is dense at a sparsity of 0
+                idle += ("pruning.*", "agent.name")
+        settings = {k: v for k, v in config.items() if k != "seed" and not is_incidental(k)}
+        if settings.get("env.name") in BUILT_IN:  # no images, so older runs pool with newer ones
+            settings = {k: v for k, v in settings.items() if not k.endswith(".convolutions")}
+        for key, value in used.items():  # what a config from Python may leave out, or misstate
+            if settings.setdefault(key, value) != value:
+                settings[f"{key} (used)"] = value
+        scores = {key: value for key, value in summary.items() if type(value) in (int, float)}
+        yield Result(folder, settings, config.get("seed"), scores, idle)
+
+
+def group_runs(results: Iterable[Result], metric: str, by_effect: bool) -> list[Group]:
+    """The runs that have `metric`. With `by_effect`, keys that had no effect set none apart."""
+    groups: dict[str, Group] = {}
+    for run in results:
+        if metric not in run.scores:
+            skip(run.folder, f"it has no {metric}")
+            continue
+        same = identity(Group(run.settings, [run]).effective if by_effect else run.settings)
+        twins = groups.setdefault(same, Group(run.settings, [])).runs
+        if run.seed is not None and any(twin.seed == run.seed for twin in twins):
+            skip(run.folder, f"another run has the same settings and seed {run.seed}")
+        else:
+            twins.append(run)
+    return list(groups.values())
+
+
+def lines_along(key: str, groups: Sequence[Group]) -> list[tuple[Flat, list[Group]]]:
+    """The settings of each line, and its groups in the order of `key`.
+
+    A group also lies on the lines that differ from it only in keys that it ignores, as a dense
+    one does on those of all pruning methods.
+    """
+    along = {key}
+    if key in (*KINDS, "agent.algorithm", "pruning.method"):  # each choice brings its own settings
+        given = [key] if key in TASK_KEYS else [key, *TASK_KEYS]
+        telling = telling_keys([g.effective | {key: g.settings[key]} for g in groups], given)
+        along |= {each for group in groups for each in group.settings if each not in telling}
+    configs = [omit(group.effective, along) for group in groups]
+
+    def lies_on(index: int, line: Flat) -> bool:
+        shared = {k: v for k, v in line.items() if not groups[index].ignores(k)}
+        return identity(shared) == identity(configs[index])
+
+    lines = {}
+    for index, config in enumerate(configs):
+        if not any(len(other) > len(config) and lies_on(index, other) for other in configs):
+            points = [group for i, group in enumerate(groups) if lies_on(i, config)]
+            points.sort(key=lambda group: rank(group.settings[key]))
+            lines.setdefault(identity(config), (omit(groups[index].settings, along), points))
+    return list(lines.values())
+
+
+def differ(first: Flat, second: Flat) -> list[str]:
+    return [key for key in first | second if identity(first, [key]) != identity(second, [key])]
+
+
+def telling_keys(configs: Sequence[Flat], given: Sequence[str] = ()) -> list[str]:
+    """Those `given`, and as few others as tell `configs` apart."""
+    chosen = list(given)
+
+    def count(keys: list[str]) -> int:
+        return len({identity(config, keys) for config in configs})
+
+    for key in dict.fromkeys([*_NAMING_KEYS, *(key for config in configs for key in config)]):
+        if count([*chosen, key]) > count(chosen):
+            chosen.append(key)
+    return chosen
+
+
+def named(configs: Sequence[Flat]) -> dict[str, int]:
+    """A name for each of `configs`, with its index, in the order of their settings."""
+    keys = telling_keys(configs)
+    # Tasks and agents have no order of their own, so they keep that of their folders.
+    kinds = [identity(config, KINDS) for config in configs]
+    order = sorted(
+        range(len(configs)),
+        key=lambda i: (kinds.index(kinds[i]), *(rank(configs[i].get(key)) for key in keys)),
+    )
+    values = {key: [c[key] for c in configs if key in c] for key in keys or _NAMING_KEYS}
+    labels = [
+        spelt({k: _brief(configs[i][k], values[k]) for k in values if k in configs[i]})
+        for i in order
+    ]
+    return {
+        f"{label} #{place}" if labels.count(label) > 1 else label or "(no settings)": index
+        for place, (label, index) in enumerate(zip(labels, order, strict=True))
+    }
+
+
+def spelt(settings: Flat) -> str:
+    return " ".join(re.sub(r"\.(name|class)$", "", k) + f"={v}" for k, v in settings.items())
+
+
+def identity(settings: Flat, keys: Iterable[str] | None = None) -> str:
+    """Equal for equal settings, or for those that agree on `keys`."""
+    chosen = settings if keys is None else keys
+    return repr([(key, settings[key]) for key in sorted(settings.keys() & set(chosen))])
+
+
+def omit(settings: Flat, keys: Iterable[str]) -> Flat:
+    return {key: value for key, value in settings.items() if key not in keys}
+
+
+def _brief(value: Any, values: list[Any]) -> Any:
+    """A long list, or a network's layers, without the items that all of `values` have."""
+
+    def items(whole: Any) -> Counter[str]:
+        parts = whole if isinstance(whole, list) else re.split(r"(?<=\)), ", str(whole))
+        return Counter(map(str, parts))
+
+    own = items(value) - reduce(Counter.__and__, map(items, values))
+    if own == items(value) or len(values) == 1 or max(len(str(v)) for v in values) <= _LONG_VALUE:
+        return value
+    return f"[{', '.join([*own.elements(), '...'])}]"
+
+
+def rank(value: Any) -> tuple[int, Any]:
+    """Orders values of any type. Numbers go by size, also within a list or a name."""
+    if isinstance(value, int | float):
+        return 1, value
+    if isinstance(value, list | tuple):
+        return 2, list(map(rank, value))
+    parts = re.split(r"(\d+)", str(value))
+    return 0 if value is None else 3, [int(p) if i % 2 else p for i, p in enumerate(parts)]
+
+
+def skip(what: object, reason: str) -> None:
+    print(f"Skipped {what}: {reason}", file=sys.stderr)
