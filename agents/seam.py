@@ -11,6 +11,9 @@ import torch
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
+Number = float | torch.Tensor
+"""A stage's float argument. A backend may pass it as a tensor, so that one graph serves all."""
+
 
 class Backend(Protocol):
     def serve(self, name: str, plain: Callable[..., Any], *args: Any) -> Any:

@@ -11,9 +11,15 @@ from ..delay.common import parameters_of
 
 
 def gradient_step(
-    optimizers: list[Optimizer], loss: Tensor, max_norm: float | None = None
+    optimizers: list[Optimizer],
+    loss: Tensor,
+    max_norm: float | None = None,
+    skip: Tensor | None = None,
 ) -> Tensor:
-    """Go down the gradient, and return its norm before clipping. NaN never reaches the weights."""
+    """Go down the gradient, and return its norm before clipping. NaN never reaches the weights.
+
+    If `skip` holds true, no weight or moment moves. It is for optimisers that `can_skip`.
+    """
     parameters = [p for optimizer in optimizers for p in parameters_of(optimizer)]
     for optimizer in optimizers:
         optimizer.zero_grad()
@@ -26,15 +32,41 @@ def gradient_step(
         nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
     # On a GPU, asking whether the norm is finite would cost more than always cleaning.
     if not (norm.is_cpu and math.isfinite(norm)):
+        is_broken = ~norm.isfinite()
         for gradient in gradients:
-            gradient.masked_fill_(~norm.isfinite(), 0.0)
+            gradient.masked_fill_(is_broken, 0.0)
     for optimizer in optimizers:
-        optimizer.step()
+        if skip is None:
+            optimizer.step()
+        else:
+            vars(optimizer)["found_inf"] = skip.float()
+            try:
+                optimizer.step()
+            finally:
+                del vars(optimizer)["found_inf"]
     return norm
 
 
-def means(records: Sequence[Mapping[str, Tensor]]) -> dict[str, float]:
-    """Each figure's mean over the records that have it, read from the device in one transfer."""
+def can_skip(optimizers: list[Optimizer]) -> bool:
+    """Whether a flag on the device can hold back their steps, as a gradient scaler's does."""
+    return all(getattr(each, "_step_supports_amp_scaling", False) for each in optimizers)
+
+
+def means(records: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
+    """Each figure's mean over the records that have it."""
     names = dict.fromkeys(name for record in records for name in record)
-    columns = [torch.stack([r[name] for r in records if name in r]).float() for name in names]
-    return dict(zip(names, torch.stack([c.mean() for c in columns]).tolist(), strict=True))
+    return {n: torch.stack([r[n] for r in records if n in r]).float().mean() for n in names}
+
+
+def means_until_stopped(
+    records: Sequence[Mapping[str, Tensor]], stops: Sequence[Tensor]
+) -> dict[str, Tensor]:
+    """The figures of a loop that left at the first of `stops`: after the loss, before the step."""
+    stepped, found = ~torch.stack(list(stops)), {}
+    reached = torch.cat([stepped.new_ones(1), stepped[:-1]])
+    for name in dict.fromkeys(name for record in records for name in record):
+        flags = (stepped if name == "grad_norm" else reached).unbind()
+        pairs = [(r[name], flag) for r, flag in zip(records, flags, strict=True) if name in r]
+        values, counted = map(torch.stack, zip(*pairs, strict=True))
+        found[name] = torch.where(counted, values.float(), 0.0).sum() / counted.sum().clamp(min=1)
+    return found | {"gradient_steps": stepped.sum().float()}

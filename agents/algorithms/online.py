@@ -8,9 +8,9 @@ from ..checks import Natural, NonNegative, Positive, Share, checked
 from ..delay import StepLearner
 from ..networks.modules import Actor, Critic
 from ..networks.network import AppendLogStd
+from ..readout import as_floats
 from .advantages import standardised
 from .agent import Agent, Metrics
-from .descent import means
 from .losses import entropy_of
 from .rollout import policy_weight
 
@@ -84,7 +84,8 @@ class OnlineActorCritic(Agent):
         stats = self._learner.step({"target": rollout["value_target"][:, 0, 0]})
         self.update_normalizers(rollout)
         names = ("encoder_grad_norm", "policy_grad_norm", "critic_grad_norm")
-        return means([{"loss": stats.losses[0], **dict(zip(names, stats.grad_norms, strict=True))}])
+        norms = dict(zip(names, stats.grad_norms, strict=True))
+        return as_floats({"loss": stats.losses[0], **norms})
 
     def _loss(self, previous: Record, current: Record) -> Tensor:
         """δ² − δ log π(a | s) − β H, where the TD error δ is a constant in the second term."""

@@ -1,6 +1,7 @@
 """Proximal policy optimisation (Schulman et al. 2017)."""
 
 import math
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
@@ -8,9 +9,10 @@ from torch import Tensor, nn
 
 from ..checks import Count, Natural, NonNegative, Positive, Share, checked
 from ..networks import adapter
+from ..readout import as_floats
 from ..seam import stage
 from .agent import Agent, Metrics
-from .descent import gradient_step, means
+from .descent import can_skip, gradient_step, means, means_until_stopped
 from .losses import Penalties, PPOLoss, Terms, named_functions, total_loss
 from .rollout import policy_weight
 
@@ -76,9 +78,7 @@ class PPO(Agent):
                 return {}
         if self.decay:
             self.decay_rates(progress)
-        self._estimate(rollout)
-        metrics = self._optimize(rollout)
-        self.update_normalizers(rollout)
+        metrics = as_floats(self._learn(rollout))
         if not math.isfinite(metrics["grad_norm"]):
             raise FloatingPointError(
                 "PPO's gradient is not finite, so it was not applied: the batch holds NaN, or "
@@ -86,20 +86,35 @@ class PPO(Agent):
             )
         return {"learning_rate": float(self.optimizers[0].param_groups[0]["lr"]), **metrics}
 
+    @stage("learning", always=False)
+    def _learn(self, rollout: TensorDictBase) -> dict[str, Any]:
+        self._estimate(rollout)
+        figures = self._optimize(rollout)
+        self.update_normalizers(rollout)
+        return figures
+
     @stage("ppo")
     @torch.enable_grad()
-    def _optimize(self, rollout: TensorDictBase) -> dict[str, float]:
+    def _optimize(self, rollout: TensorDictBase) -> dict[str, Any]:
         """Take the gradient steps, and return the means of what the loss reported."""
         records: list[Terms] = []
+        stops: list[Tensor] = []
         for epoch in range(self.epochs):
             if epoch and self.recompute_advantages:
                 self._estimate(rollout)
             for minibatch in self.minibatches(rollout, self.minibatch_size):
                 loss, terms = total_loss(self, minibatch)
-                if self.max_kl is not None and _kl(terms) > self.max_kl and records:
-                    return means([*records, terms]) | {"gradient_steps": len(records)}
-                norm = gradient_step(self.optimizers, loss, self.max_grad_norm)
+                if self.max_kl is not None:
+                    is_over = _kl(terms) > self.max_kl
+                    if not is_over.is_cpu and can_skip(self.optimizers):
+                        # To leave the loop, a GPU would have to wait. So its later steps are void.
+                        stops.append(stops[-1] | is_over if stops else torch.zeros_like(is_over))
+                    elif records and is_over:
+                        return means([*records, terms]) | {"gradient_steps": len(records)}
+                norm = gradient_step(self.optimizers, loss, self.max_grad_norm, *stops[-1:])
                 records.append(terms | {"grad_norm": norm})
+        if stops:
+            return means_until_stopped(records, stops)
         return means(records) | {"gradient_steps": len(records)}
 
     @torch.no_grad()

@@ -1,6 +1,7 @@
 """Trust-region policy optimisation (Schulman et al. 2015)."""
 
 from dataclasses import asdict, fields, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,11 +10,21 @@ from torch import nn
 
 from ..checks import Count, Natural, NonNegative, Positive, Share, checked
 from ..natural.fisher import policy_fisher
-from ..natural.trust_region import Fraction, TrustRegion
+from ..natural.trust_region import (
+    Fraction,
+    Measure,
+    Proposal,
+    TrustRegion,
+    attempt,
+    measuring,
+    propose,
+    search,
+)
 from ..networks import adapter
-from ..seam import stage
+from ..readout import Reading
+from ..seam import Number, stage
 from .agent import Agent, Metrics
-from .descent import gradient_step, means
+from .descent import gradient_step
 from .losses import Penalties, Terms, TRPOLoss, named_functions, total_loss, value_error
 from .rollout import minibatches, policy_weight, shuffled, take
 
@@ -85,30 +96,43 @@ class TRPO(Agent):
         if self.decay:
             self.decay_rates(progress)
             region = replace(region, max_kl=region.max_kl * max(1 - progress, 1e-3))
-        self.estimate_advantages(rollout, self.gae_lambda)
-        value_loss = self._fit_critic(rollout)
-
-        steps = rollout if adapter.is_recurrent(self.actor) else rollout.reshape(-1)
-        sample = self._fisher_sample(rollout, steps)
-        records: list[Terms] = []
-
-        def objective(_: Any) -> torch.Tensor:
-            loss, terms = total_loss(self, steps)
-            records.append(terms)
-            return -loss
-
-        step = region.step(
-            self.actor,
-            torch.no_grad()(lambda: self.distribution(steps)),  # only the KL reads it
-            objective,
-            weight=policy_weight(steps),
-            fisher=policy_fisher(self.actor, sample, policy_weight(sample), region.damping),
-        )
+        proposal, terms = self._propose(rollout, float(region.max_kl))
+        logged = Reading(torch.stack([term.float() for term in terms.values()]))
+        step = search(region, self.actor, proposal, partial(self._try, rollout, proposal))
         # A step that failed leaves the actor as it was, down to its normaliser.
         self.update_normalizers(rollout, self.critic, *([self.actor] if step.accepted else []))
         figures = {name: value for name, value in asdict(step).items() if value is not None}
-        logged = means([records[0] | {"value_loss": value_loss}])  # the loss before the step
-        return figures | {"accepted": float(step.accepted)} | logged
+        figures["accepted"] = float(step.accepted)
+        return figures | dict(zip(terms, logged.get(), strict=True))
+
+    @stage("proposal", always=False)
+    def _propose(self, rollout: TensorDictBase, max_kl: Number) -> tuple[Proposal, Terms]:
+        """Fit the critic, and find the actor's step. The terms are those from before it."""
+        self.estimate_advantages(rollout, self.gae_lambda)
+        value_loss, steps = self._fit_critic(rollout), self._steps(rollout)
+        sample, terms = self._fisher_sample(rollout, steps), {}
+        fisher = policy_fisher(self.actor, sample, policy_weight(sample), self.damping)
+        proposal = propose(self.actor, self._measure(steps, terms), fisher, max_kl, self.cg_steps)
+        return proposal, terms | {"value_loss": value_loss}
+
+    @stage("trial", always=False)
+    def _try(self, rollout: TensorDictBase, proposal: Proposal, share: Number) -> torch.Tensor:
+        steps = self._steps(rollout)
+        return attempt(self.actor, self._measure(steps, {}), policy_weight(steps), proposal, share)
+
+    def _steps(self, rollout: TensorDictBase) -> TensorDictBase:
+        return rollout if adapter.is_recurrent(self.actor) else rollout.reshape(-1)
+
+    def _measure(self, steps: TensorDictBase, terms: Terms) -> Measure:
+        """Each measurement leaves the loss's figures in `terms`."""
+
+        def objective(_: Any) -> torch.Tensor:
+            loss, found = total_loss(self, steps)
+            terms.update(found)
+            return -loss
+
+        policy = torch.no_grad()(lambda: self.distribution(steps))  # only the KL reads it
+        return measuring(self.actor, policy, objective)
 
     @stage("critic")
     @torch.enable_grad()

@@ -27,6 +27,12 @@ _STAGES = {
     "task": ("The env's step",),
     "rollout": ("The rollout",),
 }
+# Stages that hold others, and that only a graph can speed up.
+_GRAPHED = {
+    "learning": "PPO's update",
+    "proposal": "TRPO's step",
+    "trial": "TRPO's line search",
+}
 _log = logging.getLogger("sparsefly")
 
 
@@ -45,6 +51,8 @@ class Backend:
         self._verdicts: dict[Hashable, str | None] = {}
 
     def serve(self, name: str, plain: Callable[..., Any], *args: Any) -> Any:
+        if name in _GRAPHED:
+            return plain(*args)
         path = None if self.is_eager else self._choose(name, plain, args)
         return plain(*args) if path is None else path.run()
 

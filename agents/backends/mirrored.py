@@ -18,11 +18,11 @@ from .check import Declined
 
 CHECKSUMS = {
     "algorithms.agent": 0xB37FE66A,
-    "algorithms.descent": 0xEF34B544,
+    "algorithms.descent": 0x5D406575,
     "algorithms.losses": 0xBF29D3D2,
-    "algorithms.ppo": 0x0F9A458D,
+    "algorithms.ppo": 0xDE3D9187,
     "algorithms.rollout": 0xC89474C2,
-    "algorithms.trpo": 0x76502AE0,
+    "algorithms.trpo": 0x75A99E58,
     "masks.layers": 0x41B51C36,
     "masks.sparse_products": 0x5C8D16A0,
     "natural.divergence": 0xAD9DA9B4,

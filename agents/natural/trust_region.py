@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Annotated
+from functools import partial
+from typing import Annotated, NamedTuple
 
 import torch
 from pydantic import Field
@@ -12,12 +13,15 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from ..checks import Count, Natural, NonNegative, Positive, Share, checked
+from ..readout import Reading
+from ..seam import Number
 from .divergence import detached, mean_kl
 from .fisher import Fisher, flatten, unflatten
 from .solver import conjugate_gradient
 from .unfused import Unfused
 
 Objective = Callable[[Distribution], Tensor]
+Measure = Callable[[], tuple[Distribution, Tensor]]
 Fraction = Annotated[Share, Field(gt=0)]
 
 
@@ -69,54 +73,82 @@ class TrustRegion:
         `distribution` runs the model, and must give the same result for the same weights. `weight`
         is each sample's share in the KL. Pass a `fisher` to take products on fewer samples.
         """
-        trainable = [p for p in model.parameters() if p.requires_grad]
-        if not trainable:
-            raise ValueError("the model has nothing to train: all its parameters are frozen")
+        _trainable(model)
         fisher = fisher or Fisher(model, distribution, self.damping, weight=weight)
+        measure = measuring(model, distribution, objective)
+        proposal = propose(model, measure, fisher, self.max_kl, self.cg_steps)
+        return search(self, model, proposal, partial(attempt, model, measure, weight, proposal))
 
-        # cuDNN has no backward pass in evaluation mode, and would round the trials differently.
-        is_fused = any(isinstance(module, nn.RNNBase) for module in model.modules())
 
-        def measure() -> tuple[Distribution, Tensor]:
-            with Unfused() if is_fused else nullcontext():
-                return (now := distribution()), objective(now)
+class Proposal(NamedTuple):
+    """A full step, and what its trials are compared with."""
 
-        with torch.enable_grad():
-            old, before = measure()
-            found = torch.autograd.grad(before, trainable, materialize_grads=True)
-        gradient = flatten(model.parameters(), dict(zip(trainable, found, strict=True)))
-        return _search(self, model, gradient, fisher, detached(old), before, measure, weight)
+    step: Tensor
+    start: list[Tensor]  # the trainable parameters
+    old: Distribution
+    before: Tensor  # the objective
+    known: Tensor  # the gradient's norm, the expected improvement and the relative residual
+
+
+def measuring(
+    model: nn.Module, distribution: Callable[[], Distribution], objective: Objective
+) -> Measure:
+    # cuDNN has no backward pass in evaluation mode, and would round the trials differently.
+    is_fused = any(isinstance(module, nn.RNNBase) for module in model.modules())
+
+    def measure() -> tuple[Distribution, Tensor]:
+        with Unfused() if is_fused else nullcontext():
+            return (now := distribution()), objective(now)
+
+    return measure
 
 
 @torch.no_grad()
-def _search(
-    region: TrustRegion,
-    model: nn.Module,
-    gradient: Tensor,
-    fisher: Fisher,
-    old: Distribution,
-    before: Tensor,
-    measure: Callable[[], tuple[Distribution, Tensor]],
-    weight: Tensor | None,
-) -> TrustRegionStep:
-    """Take the step, given the objective's gradient. The host reads the device once a trial."""
-    direction, residual = conjugate_gradient(fisher.__matmul__, gradient, region.cg_steps)
+def propose(
+    model: nn.Module, measure: Measure, fisher: Fisher, max_kl: Number, cg_steps: int
+) -> Proposal:
+    """The natural gradient, scaled to meet `max_kl` to second order."""
+    trainable = _trainable(model)
+    with torch.enable_grad():
+        old, before = measure()
+        found = torch.autograd.grad(before, trainable, materialize_grads=True)
+    gradient = flatten(model.parameters(), dict(zip(trainable, found, strict=True)))
+    direction, residual = conjugate_gradient(fisher.__matmul__, gradient, cg_steps)
     size = gradient.norm()
     # xᵀ F x comes from the residual, which saves a product.
-    step = direction * (2 * region.max_kl / (direction @ (gradient - residual))).sqrt()
-    # A model may refuse NaN weights, so an unusable step is tried as zero and reported below.
-    moves = unflatten(model.parameters(), torch.where(step.isfinite().all(), step, 0.0))
-    saved = {p: p.clone() for p in moves if p.requires_grad}
-    known = size, gradient @ step, residual.norm() / size
+    step = direction * (2 * max_kl / (direction @ (gradient - residual))).sqrt()
+    known = torch.stack([size, gradient @ step, residual.norm() / size]).double()
+    # A model may refuse NaN weights, so an unusable step is tried as zero, and `search` says so.
+    step = torch.where(step.isfinite().all(), step, 0.0)
+    return Proposal(step, [p.clone() for p in trainable], detached(old), before.detach(), known)
+
+
+@torch.no_grad()
+def attempt(
+    model: nn.Module, measure: Measure, weight: Tensor | None, proposal: Proposal, share: Number
+) -> Tensor:
+    """Move by that share of the step. Gives the KL, the gain, and then what was `known`."""
+    moves = unflatten(model.parameters(), proposal.step)
+    for p, start in zip(_trainable(model), proposal.start, strict=True):
+        if isinstance(share, Tensor):
+            p.copy_(start.addcmul(moves[p], share))
+        else:
+            p.copy_(start.add(moves[p], alpha=share))
+    new, after = measure()
+    measured = mean_kl(proposal.old, new, weight), after - proposal.before
+    return torch.cat([torch.stack([each.double() for each in measured]), proposal.known])
+
+
+@torch.no_grad()
+def search(
+    region: TrustRegion, model: nn.Module, proposal: Proposal, attempt: Callable[[float], Tensor]
+) -> TrustRegionStep:
+    """Shrink the step until it is accepted, or undo it. The host reads the device once a trial."""
     accepted, reason, error, trial = False, None, math.nan, 0
     try:
         for trial in range(region.backtracks + 1 if region.line_search else 1):
-            share = region.backtrack_ratio**trial
-            for parameter, start in saved.items():
-                parameter.copy_(start.add(moves[parameter], alpha=share))
-            new, after = measure()
-            measured = (mean_kl(old, new, weight), after - before, *known)
-            kl, gain, norm, expected, error = torch.stack([m.double() for m in measured]).tolist()
+            share = float(region.backtrack_ratio**trial)
+            kl, gain, norm, expected, error = Reading(attempt(share)).get()
             if reason := _unusable(norm, expected):
                 break
             reason = _refusal(region, kl, gain)
@@ -124,9 +156,15 @@ def _search(
                 return TrustRegionStep(True, None, kl, share * expected, gain, error, trial)
     finally:
         if not accepted:
-            for parameter, start in saved.items():
+            for parameter, start in zip(_trainable(model), proposal.start, strict=True):
                 parameter.copy_(start)
     return TrustRegionStep(False, reason, 0.0, 0.0, 0.0, error, trial)
+
+
+def _trainable(model: nn.Module) -> list[nn.Parameter]:
+    if not (found := [p for p in model.parameters() if p.requires_grad]):
+        raise ValueError("the model has nothing to train: all its parameters are frozen")
+    return found
 
 
 def _unusable(gradient_norm: float, expected: float) -> str | None:

@@ -45,7 +45,8 @@ class Reads(TorchFunctionMode):
         if func is not torch.Tensor.tolist:
             return func(*args, **(kwargs or {}))
         self.count += 1
-        return self.answers.pop(0) if self.answers else [0.0] * len(args[0])
+        answer = self.answers.pop(0) if self.answers else []
+        return answer + [0.0] * (len(args[0]) - len(answer))
 
 
 @pytest.fixture(params=["plain code", "fast paths"])
@@ -77,7 +78,7 @@ def test_trpo_reads_the_device_once_a_trial_and_never_before(task, memory):
         assert reads.count == 0
         metrics = agent.update(batch)
     assert metrics["backtracks"] == 2
-    assert reads.count == 3 + 1  # the last one fetches the critic's loss for the log
+    assert reads.count == 3  # the figures for the log come with the first
 
 
 @pytest.mark.usefixtures("either_form")
