@@ -44,8 +44,8 @@ def share_of_baseline(tasks: Sequence[tuple[np.ndarray, np.ndarray]]) -> Estimat
     """The interquartile mean over all runs of score / (mean score of that task's baseline).
 
     `tasks` holds each one's scores and its baseline's, whose mean must be positive. The bootstrap
-    is stratified, as in Agarwal et al. (2021): runs are drawn within each task. So are the
-    baseline's, whose mean is no better known. An array that is given twice is drawn once.
+    is stratified: runs are drawn within each task. So are the baseline's, whose mean is no better
+    known. An array that is given twice is drawn once.
     """
     strata = {id(samples): samples for task in tasks for samples in task}
 

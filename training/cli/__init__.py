@@ -19,7 +19,19 @@ examples:
   sparsefly train config=mine.yaml --cfg       show every key with its value
   sparsefly train -m agent=ppo,trpo seed=0,1,2
   sparsefly train resume=runs/my-run
+  sparsefly search env=hover 'agent.learning_rate=log(1e-4,1e-2)' --trials 30
   sparsefly evaluate pretrained:plume --gif flight.gif"""
+
+_RANGES = """\
+ranges, which a shell needs in quotes:
+  agent.clip=interval(0.1,0.3)             uniform; whole numbers if the key takes those
+  agent.learning_rate=log(1e-4,1e-2)       uniform in the logarithm
+  env.num_envs=range(16,65,16)             16, 32, 48 or 64, as in Python
+  actor.activation=tanh,relu               a choice, also written choice(tanh,relu)
+  actor.hidden=[32,32],[64,64,64]          a choice of lists
+  actor.hidden=[log(16,256),log(16,256)]   a range for each item
+
+The same command, with the search's folder as run_dir, goes on with it."""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -77,6 +89,26 @@ def _train(parser: ArgumentParser) -> None:
     add("-c", "--cfg", action="store_true", help="print the config, and stop")
     add("-cn", "--config-name", metavar="NAME", help="Hydra's spelling of config=DIR/NAME")
     add("-cd", "--config-dir", "--config-path", metavar="DIR", help="where to find NAME")
+
+
+def _search(parser: ArgumentParser) -> None:
+    """Search ranges of settings for the best score, with Optuna."""
+    add, parser.epilog = parser.add_argument, _RANGES
+    add("overrides", nargs="*", metavar="key=value", help="as for train, with ranges as values")
+    add("--trials", type=int, default=20, metavar="N", help="in all, with past ones (default 20)")
+    add("--jobs", type=int, default=1, metavar="N", help="trials to run at once (default 1)")
+    add(
+        "--metric",
+        choices=("eval_return", "eval_success", "area_return", "area_success"),
+        default="eval_return",
+        help="the score to maximise (default eval_return)",
+    )
+    add(
+        "--pruner",
+        choices=("median", "none"),
+        default="median",
+        help="by default, a trial that falls below the median of earlier ones is stopped",
+    )
 
 
 def _evaluate(parser: ArgumentParser) -> None:
@@ -149,6 +181,7 @@ def _compare(parser: ArgumentParser) -> None:
 
 _COMMANDS = {
     "train": _train,
+    "search": _search,
     "evaluate": _evaluate,
     "analyze": _analyze,
     "export": _export,

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import reduce
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from ...envs.registry import BUILT_IN
 from ..config.files import Flat, flatten, is_incidental
 from ..config.resolve import saved_settings
-from ..config.unused import unused_keys
+from ..config.unused import has_weights_to_change, unused_keys
 from ..runs.folder import RECORD, SUMMARY, read_config, read_json
 
 _LONG_VALUE = 60
@@ -62,8 +62,8 @@ def finished_runs(folders: Sequence[Path]) -> Iterator[Result]:
         with suppress(ValueError):  # made from Python, or on a task that is not registered here
             config = saved_settings(folder)
             idle = tuple(unused_keys(config))
-            if "pruning.critic" in idle:  # every method is dense at a sparsity of 0
-                idle += ("pruning.*", "agent.name")
+            if not has_weights_to_change(config):  # every method is dense at a sparsity of 0
+                idle += ("pruning.*", "critic.sparsity", "agent.name")
         settings = {k: v for k, v in config.items() if k != "seed" and not is_incidental(k)}
         if settings.get("env.name") in BUILT_IN:  # no images, so older runs pool with newer ones
             settings = {k: v for k, v in settings.items() if not k.endswith(".convolutions")}
@@ -96,7 +96,7 @@ def lines_along(key: str, groups: Sequence[Group]) -> list[tuple[Flat, list[Grou
     A group also lies on the lines that differ from it only in keys that it ignores, as a dense
     one does on those of all pruning methods.
     """
-    along = {key}
+    along, groups = {key}, _with_references(groups, key)
     if key in (*KINDS, "agent.algorithm", "pruning.method"):  # each choice brings its own settings
         given = [key] if key in TASK_KEYS else [key, *TASK_KEYS]
         telling = telling_keys([g.effective | {key: g.settings[key]} for g in groups], given)
@@ -114,6 +114,18 @@ def lines_along(key: str, groups: Sequence[Group]) -> list[tuple[Flat, list[Grou
             points.sort(key=lambda group: rank(group.settings[key]))
             lines.setdefault(identity(config), (omit(groups[index].settings, along), points))
     return list(lines.values())
+
+
+def _with_references(groups: Sequence[Group], key: str) -> list[Group]:
+    """A setting that kept in step, as with critic.hidden=${actor.hidden}, is one setting again."""
+    pairs = defaultdict(set)
+    for group in groups:
+        for other, value in group.settings.items():
+            if other != key and value is not None:
+                pairs[other].add((repr(value), repr(group.settings[key])))
+    tied = [k for k, seen in pairs.items() if len(seen) > 1 and all(a == b for a, b in seen)]
+    references = [{k: f"${{{key}}}" for k in tied if g.settings.get(k) is not None} for g in groups]
+    return [g._replace(settings=g.settings | r) for g, r in zip(groups, references, strict=True)]
 
 
 def differ(first: Flat, second: Flat) -> list[str]:

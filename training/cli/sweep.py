@@ -1,6 +1,8 @@
 """Expands `key=a,b` overrides into jobs, and hands them to one of Hydra's launchers."""
 
+import re
 from collections.abc import Sequence
+from concurrent.futures.process import BrokenProcessPool
 from itertools import islice, product
 from pathlib import Path
 from typing import Any
@@ -21,11 +23,19 @@ _UNOBTRUSIVE = ("hydra.job.chdir=false", "hydra/job_logging=none", "hydra/hydra_
 _UNOBTRUSIVE += ("hydra.output_subdir=null", "hydra.sweep.subdir=.")
 
 
+def split_launcher(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The overrides of the config, and those of Hydra's launcher."""
+    launcher = [each for each in arguments if re.match(r"\+*hydra[./]", each)]
+    if any(re.match(r"\+*hydra\.(run|sweep)\.", each) for each in launcher):
+        raise ValueError("Hydra keeps no folder of its own here: set run_dir instead")
+    return [each for each in arguments if each not in launcher], launcher
+
+
 def expand(overrides: Sequence[str]) -> dict[str, list[str]]:
     """The overrides of each job, under a label that lists those which vary."""
     axes, count = [], 1
     for key, text in map(split_override, overrides):
-        axes.append([f"{key}={value}" for value in _values(key, text, _MOST_JOBS // count)])
+        axes.append([f"{key}={value}" for value in listed_values(key, text, _MOST_JOBS // count)])
         count *= len(axes[-1])
     varies = [len(axis) > 1 for axis in axes]
     return {
@@ -49,6 +59,11 @@ def launch(jobs: list[Job], folder: Path, launcher: Sequence[str]) -> list[int]:
     except (HydraException, OmegaConfBaseException) as error:
         cause = " ".join(str(error).partition("Config search path")[0].split())
         raise ValueError(f"Hydra can't launch this sweep: {cause}") from None
+    except BrokenProcessPool:
+        raise ChildProcessError(
+            "a job's process was killed or crashed, perhaps for lack of memory, and joblib has "
+            "ended the others. Each run keeps its last checkpoint"
+        ) from None
     except RuntimeError as error:
         if not type(error).__module__.startswith("submitit"):
             raise
@@ -59,7 +74,7 @@ def launch(jobs: list[Job], folder: Path, launcher: Sequence[str]) -> list[int]:
     return [result.return_value for batch in batches for result in batch]
 
 
-def _values(key: str, text: str, most: int) -> list[str]:
+def listed_values(key: str, text: str, most: int) -> list[str]:
     try:
         override = parse_value(text)
     except HydraException:  # its grammar has no accents

@@ -5,7 +5,7 @@ import shlex
 import time
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -21,44 +21,47 @@ from ..runs.run import Run
 from ..tracking.tracker import without_passwords
 from .failures import FAILED, INTERRUPTED, report
 from .progress import log_above_bar, prefix, show_progress
-from .sweep import expand, launch
+from .sweep import expand, launch, split_launcher
 from .tables import format_table
 
 
 def main(options: Namespace) -> int:
-    launcher = [each for each in options.overrides if re.match(r"\+*hydra[./]", each)]
-    overrides = [each for each in options.overrides if each not in launcher]
+    overrides, launcher = split_launcher(options.overrides)
     if options.cfg and "job" in overrides:  # Hydra's own flag is written --cfg job
         overrides.remove("job")
     if options.config_name is not None:
         overrides.insert(0, f"config={Path(options.config_dir or '', options.config_name)}")
     elif options.config_dir is not None:
         raise ValueError("--config-dir needs --config-name. Or give the file as config=FILE")
-    if any(re.match(r"\+*hydra\.(run|sweep)\.", each) for each in launcher):
-        raise ValueError("Hydra keeps no folder of its own here: set run_dir instead")
     if launcher and not options.multirun:
         raise ValueError(f"{launcher[0]} applies only to a sweep: add -m")
 
     lines = expand(overrides) if options.multirun else {"": overrides}
     jobs = dict(zip(lines, resolve_jobs(list(lines.values())), strict=True))
     if options.cfg:
-        print("---\n".join(config_text(_recorded(job.config)) for job in jobs.values()), end="")
+        print("---\n".join(config_text(recorded(job.config)) for job in jobs.values()), end="")
         return 0
     if options.multirun:
         return _sweep(jobs, launcher, options.traceback)
-    return _train(*jobs[""])
+    return train_one(*jobs[""])
 
 
-def _train(config: Config, notices: list[str], label: str | None = None) -> int:
+def train_one(
+    config: Config,
+    notices: list[str],
+    label: str | None = None,
+    watch: Callable[[Iterator[Any]], Iterator[Any]] = iter,
+) -> int:
+    """`watch` passes on the iterations, and may end the run early."""
     with log_above_bar(label):
         trainer, tracking, total = build_trainer(config), config["tracking"], config["total_frames"]
         task = config["env"].get("id") or config["env"].get("factory") or config["env"]["name"]
         name = f"{config['agent']['name']}-{task}"
-        with closing(cast(Any, trainer.env)), _folder(config["run_dir"], name) as folder:
+        with closing(cast(Any, trainer.env)), chosen_folder(config["run_dir"], name) as folder:
             run = Run(
                 trainer,
                 folder,
-                config=_recorded(config),
+                config=recorded(config),
                 tracking=tracking["enabled"] and (tracking["uri"] or True),
                 experiment=tracking["experiment"],
                 tags=tracking.get("tags"),
@@ -72,7 +75,7 @@ def _train(config: Config, notices: list[str], label: str | None = None) -> int:
                 note_own(flatten(config), folder)
             try:
                 with run:
-                    show_progress(run.iterate(total), trainer.frames, total, label)
+                    show_progress(watch(run.iterate(total)), trainer.frames, total, label)
             finally:
                 if run.summary:
                     print(prefix(label) + _last_lines(run, folder), flush=True)
@@ -80,7 +83,7 @@ def _train(config: Config, notices: list[str], label: str | None = None) -> int:
     return INTERRUPTED if run.summary["status"] == "killed" else 0
 
 
-def _recorded(config: Config) -> Config:
+def recorded(config: Config) -> Config:
     """What is saved. Given back as `config=`, it starts a new run."""
     uri = config["tracking"]["uri"]
     tracking = config["tracking"] | {"uri": uri and without_passwords(uri)}
@@ -117,7 +120,7 @@ def _sweep(resolved: dict[str, Job], launcher: list[str], traceback: bool) -> in
     is_shared = len(set(named)) == 1 and not any(config["resume"] for config in configs.values())
     if not is_shared and (twice := [name for name, n in Counter(named).items() if n > 1]):
         raise ValueError(f"several jobs would write to {twice[0]}: give the sweep one run_dir")
-    with _folder(named[0] if is_shared else None, "sweep") as folder:
+    with chosen_folder(named[0] if is_shared else None, "sweep") as folder:
         # Hydra's own file is all that a sweep leaves if none of its jobs could start.
         if folder.exists() and any(each.name != "multirun.yaml" for each in folder.iterdir()):
             raise FileExistsError(f"{folder} holds other files: choose a new or empty run_dir")
@@ -145,13 +148,13 @@ def _job(job: Job, label: str, traceback: bool, tasks: dict[str, Any], is_new: b
     if is_new and (user_path(config["run_dir"]) / RECORD).exists():  # it has been requeued
         config = config | {"resume": config["run_dir"]}
     try:
-        return _train(config, notices, label)
+        return train_one(config, notices, label)
     except Exception as error:
         return report(error, traceback)
 
 
 @contextmanager
-def _folder(run_dir: str | None, name: str) -> Iterator[Path]:
+def chosen_folder(run_dir: str | None, name: str) -> Iterator[Path]:
     """`run_dir`, or else a new folder, which stays only if something is written to it."""
     if run_dir is not None:
         yield user_path(run_dir)

@@ -65,6 +65,17 @@ def test_dense_runs_start_the_line_of_every_method(sparsefly, figures):
     assert [text.get_text() for text in figures[0].legends[0].get_texts()] == list(lines)
 
 
+def test_a_critic_that_keeps_in_step_stays_on_its_line(sparsefly):
+    write_runs(f"{HOPPER} sparsity=0", [0])
+    for sparsity in (0.5, 0.9):
+        write_runs(f"{HOPPER} sparsity={sparsity} critic.sparsity=${{sparsity}}", [1])
+        write_runs(f"{HOPPER} sparsity={sparsity}", [2])
+    assert table(sparsefly("compare runs --x sparsity --json"), "config", "value") == [
+        *(("critic.sparsity=None", value) for value in (0, 2, 2)),
+        *(("critic.sparsity=${sparsity}", value) for value in (0, 1, 1)),
+    ]
+
+
 def test_a_choice_brings_its_own_keys_and_each_task_has_a_panel(sparsefly, figures):
     for task, method in product((CARTPOLE, HOPPER), ("set", "gradual", "none")):
         write_runs(f"{task} pruning.method={method}", [len(method)])
