@@ -1,6 +1,6 @@
-"""Times forward plus backward of one sparse layer against the masked dense one.
+"""Times forward plus backward of sparse networks and layers against masked dense ones.
 
-python benchmarks/sparse_layer.py [--threads 1 2] [--parts layer grid]
+python benchmarks/sparse_layer.py [--threads 1 2] [--parts network grid] [--seconds 3]
 """
 
 import argparse
@@ -16,11 +16,25 @@ from torch import nn
 from sparsefly.agents.masks.apply import apply_masks
 from sparsefly.agents.masks.layers import set_execution
 from sparsefly.agents.masks.sparse_linear import SparseLinear
+from sparsefly.agents.networks.network import Network
+from sparsefly.agents.seam import using
 
-SPEED_UPS = {0.9: 5, 0.95: None, 0.99: 30}  # the targets, by sparsity
+WIDTH = 1024
 SHAPES = [(64, 64), (192, 192), (256, 256), (512, 512), (1024, 1024), (32, 1024), (1024, 32)]
 SPARSITIES = [0.5, 0.7, 0.8, 0.9, 0.99]
 BATCHES = [1, 16, 256, 1024]
+
+
+class BuiltIn(nn.Module):
+    """The layers as the network of a built-in actor or critic, which an agent calls."""
+
+    def __init__(self, layers: nn.Sequential) -> None:
+        super().__init__()
+        self.network = Network([WIDTH], layers, normalize=False)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        with using():
+            return self.network(x.unsqueeze(0))[0].squeeze(0)
 
 
 def masked_pair(outputs: int, inputs: int, sparsity: float) -> tuple[nn.Module, nn.Module]:
@@ -33,10 +47,10 @@ def masked_pair(outputs: int, inputs: int, sparsity: float) -> tuple[nn.Module, 
     return dense, auto
 
 
-def training_step(layer: nn.Module, batch: int) -> Callable[[], None]:
+def training_step(layer: nn.Module, batch: int, shape: tuple[int, int]) -> Callable[[], None]:
     """Finds the gradients of the weights, the bias and the input."""
-    x = torch.randn(batch, layer.in_features, requires_grad=True)
-    grad = torch.randn(batch, layer.out_features)
+    x = torch.randn(batch, shape[1], requires_grad=True)
+    grad = torch.randn(batch, shape[0])
     leaves = [x, *layer.parameters()]
 
     def step() -> None:
@@ -53,9 +67,11 @@ def seconds(step: Callable[[], None]) -> float:
     return time.perf_counter() - start
 
 
-def timings(layers: list[nn.Module], batch: int, *, burst: int, span: float) -> np.ndarray:
+def timings(
+    layers: list[nn.Module], batch: int, shape: tuple[int, int], *, burst: int, span: float
+) -> np.ndarray:
     """Seconds a step, as [round, layer]. Layers take turns, to share the machine's noise."""
-    steps = [training_step(layer, batch) for layer in layers]
+    steps = [training_step(layer, batch, shape) for layer in layers]
     for step in steps:
         step()
     rounds, end = [], time.perf_counter() + span
@@ -64,16 +80,29 @@ def timings(layers: list[nn.Module], batch: int, *, burst: int, span: float) -> 
     return np.array(rounds)
 
 
-def show_layer() -> None:
-    print("1024 × 1024, batch 256")
-    print("sparsity  masked dense      MaskedLinear      SparseLinear  target")
-    for sparsity, target in SPEED_UPS.items():
-        dense, auto = masked_pair(1024, 1024, sparsity)
-        outputs, inputs = auto.weight_mask.nonzero(as_tuple=True)
-        listed = SparseLinear(1024, 1024, inputs=inputs, outputs=outputs)
-        base, *others = np.median(timings([dense, auto, listed], 256, burst=9, span=2), axis=0)
-        cells = "".join(f"{1e3 * t:9.2f} ms{base / t:5.1f}×" for t in others)
-        print(f"{sparsity:8.0%}{1e3 * base:11.2f} ms{cells}{f'{target:7}×' if target else ''}")
+def networks(sparsity: float, activation: type[nn.Module]) -> list[nn.Module]:
+    """Masked dense, then masks and edge lists in a `Sequential`, then the same as built in."""
+    dense, masked = zip(*(masked_pair(WIDTH, WIDTH, sparsity) for _ in range(3)), strict=True)
+    listed = []
+    for layer in masked:
+        outputs, inputs = layer.weight_mask.nonzero(as_tuple=True)
+        listed.append(SparseLinear(WIDTH, WIDTH, inputs=inputs, outputs=outputs))
+    own = [
+        nn.Sequential(a, activation(), b, activation(), c) for a, b, c in (dense, masked, listed)
+    ]
+    return own + [BuiltIn(copy.deepcopy(layers)) for layers in own[1:]]
+
+
+def show_network(span: float) -> None:
+    print(f"Three layers of {WIDTH} × {WIDTH}, batch 256")
+    print(f"{'':36}{'nn.Sequential':^36}{'built-in network':^36}")
+    print(f"{'sparsity':>14}{'masked dense':>18}" + f"{'masks':>18}{'edge lists':>18}" * 2)
+    for activation, sparsity in itertools.product((nn.ReLU, nn.Tanh), (0.9, 0.99)):
+        times = timings(networks(sparsity, activation), 256, (WIDTH, WIDTH), burst=5, span=span)
+        base, *others = np.median(times, axis=0)
+        gains = np.median(times[:, :1] / times[:, 1:], axis=0)
+        cells = "".join(f"{1e3 * t:9.2f} ms{g:5.1f}×" for t, g in zip(others, gains, strict=True))
+        print(f"{activation.__name__:6}{sparsity:8.0%}{1e3 * base:15.2f} ms{cells}", flush=True)
 
 
 def show_grid() -> None:
@@ -84,7 +113,7 @@ def show_grid() -> None:
         cells = ""
         for sparsity in SPARSITIES:
             dense, auto = masked_pair(*shape, sparsity)
-            base, chosen = timings([dense, auto], batch, burst=1, span=0.08).T
+            base, chosen = timings([dense, auto], batch, shape, burst=1, span=0.08).T
             ratio = np.median(chosen / base)
             worst = max(worst, ratio)
             cells += f"{ratio:7.2f}{' ' if auto.sparse_pattern(batch) is None else '*'}"
@@ -93,10 +122,11 @@ def show_grid() -> None:
 
 
 def main() -> None:
-    parts = {"layer": show_layer, "grid": show_grid}
+    parts = {"network": lambda: show_network(options.seconds), "grid": show_grid}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--parts", choices=parts, nargs="+", default=list(parts))
+    parser.add_argument("--seconds", type=float, default=3, help="for each row of the networks")
     options = parser.parse_args()
     for threads, part in itertools.product(options.threads, options.parts):
         torch.manual_seed(0)

@@ -19,6 +19,7 @@ _STAGES = {
     "critic": ("Fitting the critic", "cpu.epochs", "CriticEpochs"),
     "outputs": ("A network", "cpu.outputs", "ChainOutputs"),
     "value": ("The critic", "cpu.outputs", "ChainValues"),
+    "layers": ("A chain of sparse layers", "cpu.sparse_chain", "SparseChain"),
     "layer": ("A tanh", "cpu.outputs", "CompiledTanh"),
     "cell": ("The memory", "cell_node", "WrittenOutCell"),
     "fisher": ("The Fisher product", "linearization", "WrittenOutFisher"),

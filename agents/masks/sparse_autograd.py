@@ -18,9 +18,12 @@ def sparse_linear(pattern: Pattern, weights: Tensor, input: Tensor, bias: Tensor
             f"but the input has shape {tuple(input.shape)}"
         )
     x = input if input.ndim == 2 else input.reshape(-1, pattern.in_features)
-    values = _run(_Move, pattern, weights) if weights.ndim == 2 else weights
-    out = _run(_Product, pattern, values, x, None, bias)
+    out = _run(_Product, pattern, edge_values(pattern, weights), x, None, bias)
     return out if input.ndim == 2 else out.view(*input.shape[:-1], pattern.out_features)
+
+
+def edge_values(pattern: Pattern, weights: Tensor) -> Tensor:
+    return _run(_Move, pattern, weights) if weights.ndim == 2 else weights
 
 
 def indexed_linear(
@@ -123,6 +126,10 @@ class _Product(torch.autograd.Function):
         if cotangent is None:
             return (None,) * 5
         factors = [cotangent if factor is None else factor for factor in ctx.saved_tensors]
+        if needed[0] and needed[1] and is_last_order(*factors):
+            values, x, grad = factors
+            d_x, d_values, d_bias = ctx.pattern.backward(values, grad, x)
+            return None, d_values, d_x, None, d_bias if needed[3] else None
         grads = [
             _run(_Product, ctx.pattern, *_replaced(factors, i, None), None) if needed[i] else None
             for i in range(3)
@@ -160,14 +167,20 @@ def is_plain(tensor: Tensor) -> bool:
     )
 
 
+def is_last_order(*tensors: Tensor) -> bool:
+    """Whether a backward pass on these will not itself be differentiated or mapped."""
+    return not torch.is_grad_enabled() and all(map(is_plain, tensors))
+
+
 def _run(function: Any, *args: Any) -> Tensor:
     tensors = [arg for arg in args if isinstance(arg, Tensor)]
-    # `is_grads_batched` uses an older vmap, which takes no rule from a Function.
-    if any(map(is_legacy_batchedtensor, tensors)):
-        return function.indexed(*args)
-    # On a small batch, `apply` takes longer than the product.
-    if any((t.requires_grad and torch.is_grad_enabled()) or not is_plain(t) for t in tensors):
-        return function.apply(*args)
+    if not all(map(is_plain, tensors)):
+        # `is_grads_batched` uses an older vmap, which takes no rule from a Function.
+        is_legacy = any(map(is_legacy_batchedtensor, tensors))
+        return function.indexed(*args) if is_legacy else function.apply(*args)
+    # `Function.apply` inspects the signature at each call, which takes longer than a small product.
+    if torch.is_grad_enabled() and any(t.requires_grad for t in tensors):
+        return super(torch.autograd.Function, function).apply(*args)  # pyright: ignore[reportAttributeAccessIssue]
     return function.forward(*args)
 
 

@@ -1,7 +1,7 @@
 """Decides whether a layer runs sparse, and keeps its pattern in step with its mask or edges."""
 
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -15,7 +15,7 @@ from .sparse_products import matrix_for
 Execution = Literal["auto", "dense", "sparse"]
 
 # Kept beside the layers, so that no copy, pickle or state dict carries one.
-_patterns: WeakKeyDictionary[nn.Module, tuple[Tensor, Pattern]] = WeakKeyDictionary()
+_patterns: WeakKeyDictionary[nn.Module, tuple[Any, Any, Pattern]] = WeakKeyDictionary()
 
 
 def choose_pattern(
@@ -28,11 +28,12 @@ def choose_pattern(
     if not is_readable(mask) or torch.is_autocast_enabled("cpu" if mask.is_cpu else "cuda"):
         return None
     with torch._C._DisableFuncTorch():
-        if not forced and np.count_nonzero(mask.numpy()) > limit:
-            return None
-        if not (forced or matrix_for(weight).is_fast):
-            return None
-    return cached_pattern(layer, mask, Pattern.from_mask)
+        pattern = _current_pattern(layer, mask)
+        if not forced:
+            edges = np.count_nonzero(mask.numpy()) if pattern is None else pattern.edges
+            if edges > limit or not matrix_for(weight).is_fast:
+                return None
+    return pattern or cached_pattern(layer, mask, Pattern.from_mask)
 
 
 def _break_even_edges(outputs: int, inputs: int, rows: int) -> int:
@@ -60,15 +61,27 @@ def cached_pattern(
     """
     # Inside torch.func every new tensor is a wrapper, with no memory to read or to keep.
     with torch._C._DisableFuncTorch():
-        cached = _patterns.get(layer)
-        if cached is None or not _equal(cached[0], topology):
+        if (pattern := _current_pattern(layer, topology)) is None:
             copy = topology.clone(memory_format=torch.contiguous_format)
-            cached = _patterns[layer] = copy, build(copy)
-        return cached[1]
+            pattern, contents = build(copy), bytearray(_bytes(copy)) if copy.is_cpu else copy
+            _patterns[layer] = _kind(copy), contents, pattern
+        return pattern
 
 
-def _equal(a: Tensor, b: Tensor) -> bool:
-    if (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
-        return False
-    # On a mask, NumPy is ten times as fast as torch.
-    return np.array_equal(a.numpy(), b.numpy()) if a.is_cpu else a.equal(b)
+def _current_pattern(layer: nn.Module, topology: Tensor) -> Pattern | None:
+    if (cached := _patterns.get(layer)) is None:
+        return None
+    kind, contents, pattern = cached
+    if kind != _kind(topology):
+        return None
+    # A bytearray compares by memcmp, which is faster than NumPy, and far faster than torch.
+    is_same = contents == _bytes(topology) if topology.is_cpu else contents.equal(topology)
+    return pattern if is_same else None
+
+
+def _kind(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.dtype, tensor.device
+
+
+def _bytes(tensor: Tensor) -> memoryview:
+    return tensor.contiguous().numpy().data

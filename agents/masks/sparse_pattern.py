@@ -1,11 +1,13 @@
 """Where a weight matrix is active, and the products that touch only those places."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from .sparse_products import Matrix, matrix_for
+
+_Kind = TypeVar("_Kind", bound=Matrix)
 
 
 class Pattern:
@@ -28,7 +30,7 @@ class Pattern:
             raise ValueError("a sparse layer takes fewer than 2³¹ edges, inputs and outputs")
         self._places = self.outputs * self.in_features + self.inputs
         _check_distinct(self._places, self.in_features)
-        self._matrices: dict[Any, Matrix] = {}
+        self._matrices: dict[Any, Any] = {}
 
     @classmethod
     def from_mask(cls, mask: Tensor) -> "Pattern":
@@ -39,13 +41,13 @@ class Pattern:
     def gather(self, dense: Tensor) -> Tensor:
         """The active entries of a matrix of W's shape."""
         _check("the weight", dense, *self.shape)
-        return dense.detach().reshape(-1).index_select(0, self._places)
+        return matrix_for(dense).take(dense.detach().reshape(-1), self._places)
 
     def scatter(self, values: Tensor) -> Tensor:
         """W itself: zero but for `values`."""
         _check("the values", values, self.edges)
-        flat = values.new_zeros(self.out_features * self.in_features)
-        return flat.scatter_(0, self._places, values.detach()).view(self.shape)
+        size = self.out_features * self.in_features
+        return matrix_for(values).put(values, self._places, size).view(self.shape)
 
     def forward(self, values: Tensor, x: Tensor, bias: Tensor | None = None) -> Tensor:
         """x Wᵀ + bias."""
@@ -53,23 +55,30 @@ class Pattern:
         _check("the input", x, len(x), self.in_features, like=values)
         if bias is not None:
             _check("the bias", bias, self.out_features, like=values)
-        return self._matrix(x).multiply(values, x, bias)
+        return self.matrix(matrix_for(x)).multiply(values, x, bias)
 
     def backward_input(self, values: Tensor, grad: Tensor) -> Tensor:
         """grad W."""
         _check("the values", values, self.edges)
         _check("the gradient", grad, len(grad), self.out_features, like=values)
-        return self._matrix(grad, transposed=True).multiply(values, grad, None)
+        return self.matrix(matrix_for(grad), transposed=True).multiply(values, grad, None)
 
     def backward_values(self, grad: Tensor, x: Tensor) -> Tensor:
         """The active entries of gradᵀ x."""
         _check("the input", x, len(x), self.in_features)
         _check("the gradient", grad, len(x), self.out_features, like=x)
-        return self._matrix(x).correlate(grad, x)
+        return self.matrix(matrix_for(x)).correlate(grad, x)
 
-    def _matrix(self, like: Tensor, transposed: bool = False) -> Matrix:
+    def backward(self, values: Tensor, grad: Tensor, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The gradients of the input, the values and the bias, in one pass."""
+        _check("the values", values, self.edges)
+        _check("the input", x, len(x), self.in_features, like=values)
+        _check("the gradient", grad, len(x), self.out_features, like=values)
+        return self.matrix(matrix_for(x), transposed=True).pull(values, grad, x)
+
+    def matrix(self, kind: type[_Kind], transposed: bool = False) -> _Kind:
         """W or its transpose, made when first used."""
-        if (key := (kind := matrix_for(like), transposed)) not in self._matrices:
+        if (key := (kind, transposed)) not in self._matrices:
             sides = [(self.outputs, self.out_features), (self.inputs, self.in_features)]
             (rows, height), (columns, width) = sides[::-1] if transposed else sides
             self._matrices[key] = kind(rows, columns, (height, width))

@@ -17,9 +17,19 @@ class Matrix:
     def __init__(self, rows: Tensor, columns: Tensor, shape: tuple[int, int]) -> None:
         self._rows, self._columns, self._shape = rows, columns, shape
 
+    @staticmethod
+    def take(source: Tensor, places: Tensor) -> Tensor:
+        return source.detach().index_select(0, places)
+
+    @staticmethod
+    def put(source: Tensor, places: Tensor, size: int) -> Tensor:
+        """Zeros elsewhere."""
+        return source.new_zeros(size).scatter_(0, places, source.detach())
+
     def multiply(self, values: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
         """x Aᵀ + bias."""
-        out = (self._csr(_widened(values)) @ _widened(x).T).T.contiguous()
+        with torch.autocast(x.device.type, enabled=False):
+            out = (self._csr(_widened(values)) @ _widened(x).T).T.contiguous()
         return (out if bias is None else out.add_(bias.detach())).to(x.dtype)
 
     def correlate(self, grad: Tensor, x: Tensor) -> Tensor:
@@ -27,6 +37,10 @@ class Matrix:
         zeros = self._csr(_widened(x.new_zeros(len(self._rows))))
         sums = torch.sparse.sampled_addmm(zeros, _widened(grad).T, _widened(x)).values()
         return torch.empty_like(sums).scatter_(0, self._compressed[2], sums).to(x.dtype)
+
+    def pull(self, values: Tensor, x: Tensor, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Both products and the sum of x: for A = Wᵀ, the three gradients of a layer."""
+        return self.multiply(values, x, None), self.correlate(grad, x), x.detach().sum(0)
 
     @cached_property
     def _compressed(self) -> tuple[Tensor, Tensor, Tensor]:

@@ -91,16 +91,22 @@ class Network(nn.Module):
     ) -> tuple[Tensor, State]:
         if self.normalizer is not None:
             x = self.normalizer(x)
-        following: State = {}
-        for layer in self.layers:
+        layers, following = list(self.layers), {}
+        for place, layer in enumerate(self.layers):
             if isinstance(layer, Recurrent):
+                x, layers = in_turn(layers[:place], x), layers[place + 1 :]
                 keep = x.new_ones(axes) if keep is None else keep.to(x.dtype)
                 state = state or self.initial_state(axes[1])
                 x, following = layer(x.unflatten(0, axes), state, keep, **options)
                 x = x.flatten(0, 1)
-            else:
-                x = _call(layer, x)
-        return x, following
+        return in_turn(layers, x), following
+
+
+@stage("layers", always=False)
+def in_turn(layers: Sequence[nn.Module], x: Tensor) -> Tensor:
+    for layer in layers:
+        x = _call(layer, x)
+    return x
 
 
 @stage("layer", always=False)

@@ -194,3 +194,28 @@ def transpose_8x8(
                     builder.store(shuffle(upper, lower, fours), place, align=4)
 
     return types.void(source, types.intp, types.intp, target, types.intp, types.intp), emit
+
+
+@typed_intrinsic
+def transpose_16x16(
+    _typing: Any, source: Any, start: Any, stride: Any, target: Any, to: Any, target_stride: Any
+) -> Any:
+    """As `transpose_8x8`. It touches each cache line once, so rows may share a cache set."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        def address(first_arg: int, row: int) -> Any:
+            array, offset, step = args[first_arg : first_arg + 3]
+            data = context.make_array(signature.args[first_arg])(context, builder, array).data
+            return builder.gep(data, [builder.add(offset, builder.mul(step, step.type(row)))])
+
+        rows = [load_lanes(builder, address(0, row), None) for row in range(LANES)]
+        for bit in (1, 2, 4, 8):  # each round swaps one bit of the row's number and the lane's
+            low = [lane + LANES - bit if lane & bit else lane for lane in range(LANES)]
+            for row in (row for row in range(LANES) if not row & bit):
+                pair = rows[row], rows[row + bit]
+                rows[row] = builder.shuffle_vector(*pair, _INTS(low))
+                rows[row + bit] = builder.shuffle_vector(*pair, _INTS([n + bit for n in low]))
+        for row in range(LANES):
+            store_lanes(builder, rows[row], address(3, row), None)
+
+    return types.void(source, types.intp, types.intp, target, types.intp, types.intp), emit

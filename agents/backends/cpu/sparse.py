@@ -1,9 +1,4 @@
-"""Products with a sparse matrix, for float32 on the CPU.
-
-The batch is taken a tile at a time, and turned to [feature, sample] in a scratch buffer that stays
-in cache. One weight then meets a whole tile in a few vector instructions, with no gather.
-Nothing here checks a shape or an index: `Pattern` does.
-"""
+"""Products with a sparse matrix, for float32 on the CPU. `Pattern` checks their operands."""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -11,35 +6,81 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import prange
 from torch import Tensor
 
 from ...masks.sparse_products import Matrix
 from ..check import Declined, FastPath
-from .dense import transpose
-from .launch import Threaded, compiled_for, inlined, kernel, share
-from .simd import LANES, load, load_splat, multiply_add, splat, store, sum_lanes
+from .launch import compiled_for
+from .simd import LANES
+from .sparse_kernels import BLOCK, IDENTITY, WIDE, put, sweep, take
 
-_WIDE = 4 * LANES  # samples in a tile: as many sums as fit in AVX2's registers
-_BLOCK = 128  # rows of the matrix that are turned back together
 _COST = 4  # of a multiply-add here, in dense ones
+_NONE = np.empty(0, np.float32)
 
 
 class CompiledMatrix(Matrix):
+    """An operand with three axes is `tiles`."""
+
     is_fast = True
 
+    @staticmethod
+    def take(source: Tensor, places: Tensor) -> Tensor:
+        return torch.from_numpy(_taken(_flat(source), places.numpy().view(np.uint64)))
+
+    @staticmethod
+    def put(source: Tensor, places: Tensor, size: int) -> Tensor:
+        out = empty(size)
+        put(_flat(source), places.numpy().view(np.uint64), out.numpy())
+        return out
+
     def multiply(self, values: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
-        out, order = x.new_empty(len(x), self._shape[0]), self._order
-        values = values if order is None else values.index_select(0, order)
-        offsets = x.new_zeros(self._shape[0]) if bias is None else bias
-        arrays = map(_array, (values, offsets, x, out, _scratch(x)))
-        _multiply(self._work(x), *self._indices, *arrays)
+        out = empty(rows := x.shape[0], self._shape[0])
+        self.forward(rows, values, x, bias, out)
         return out
 
     def correlate(self, grad: Tensor, x: Tensor) -> Tensor:
-        sums, order = x.new_zeros(len(self._rows)), self._order
-        _correlate(self._work(x), *self._indices, *map(_array, (grad, x, sums, _scratch(x))))
-        return sums if order is None else torch.empty_like(sums).scatter_(0, order, sums)
+        return self.backward(x.shape[0], None, x, grad, None)[0]
+
+    def pull(self, values: Tensor, x: Tensor, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        out = empty(rows := x.shape[0], self._shape[0])
+        return out, *self.backward(rows, values, x, grad, out)
+
+    def forward(
+        self, rows: int, values: Tensor, x: Tensor, bias: Any, out: Tensor, after: int = IDENTITY
+    ) -> None:
+        """`multiply` into `out`, and then an activation."""
+        self._sweep(rows, (self._sorted(values), _flat(bias), _NONE, _NONE), (x, None, out), after)
+
+    def backward(
+        self, rows: int, values: Any, x: Tensor, grad: Tensor, out: Any, before: int = IDENTITY
+    ) -> tuple[Tensor, Tensor]:
+        """`pull` into any `out`, and on through the activation that gave `grad`."""
+        sums, totals = (np.zeros(size, np.float32) for size in (self._edges, self._shape[1]))
+        values = np.zeros_like(sums) if out is None else self._sorted(values)
+        self._sweep(rows, (values, _NONE, sums, totals), (x, grad, out), before)
+        sums = sums if self._orders is None else _taken(sums, self._orders[1])
+        return torch.from_numpy(sums), torch.from_numpy(totals)
+
+    def _sweep(self, rows: int, vectors: Any, operands: Any, activation: int) -> None:
+        (x, partner, out), features, width = operands, self._shape[1], _width(rows)
+        is_tiled = _is_tiled(x), _is_tiled(partner), _is_tiled(out)
+        room = (2 * BLOCK + (0 if is_tiled[0] else features)) * width
+        sweep(
+            _COST * (self._edges + sum(self._shape)) * max(rows, LANES),
+            (*self._indices, *vectors),
+            (_flat(x), _flat(partner), _flat(out)),
+            is_tiled,
+            (rows, features, width),
+            activation,
+            empty(torch.get_num_threads(), room).numpy(),
+        )
+
+    def _sorted(self, values: Tensor) -> np.ndarray:
+        return _flat(values) if self._orders is None else _taken(_flat(values), self._orders[0])
+
+    @cached_property
+    def _edges(self) -> int:
+        return len(self._rows)
 
     @cached_property
     def _indices(self) -> list[np.ndarray]:
@@ -47,13 +88,14 @@ class CompiledMatrix(Matrix):
         return [part.numpy().view(np.uint32) for part in self._compressed[:2]]
 
     @cached_property
-    def _order(self) -> Tensor | None:
-        """None if the edges are sorted as they are."""
-        order = self._compressed[2]
-        return order if (order.diff() < 0).any() else None
-
-    def _work(self, x: Tensor) -> int:
-        return _COST * len(self._rows) * max(len(x), LANES)
+    def _orders(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """The order that sorts the edges and its inverse, or None if they are sorted."""
+        order = self._compressed[2].numpy().view(np.uint64)
+        if (order[1:] > order[:-1]).all():
+            return None
+        inverse = np.empty_like(order)
+        inverse[order] = np.arange(len(order))
+        return order, inverse
 
 
 class CompiledProducts(FastPath):
@@ -67,106 +109,50 @@ class CompiledProducts(FastPath):
         return CompiledMatrix
 
     def sample(self) -> tuple[Any, ...]:
-        return (torch.empty(150, 140, dtype=torch.float32, device="cpu").normal_(),)
+        return (empty(150, 140).normal_(),)
 
     def observe(self, result: Any, *args: Any) -> Mapping[str, Any]:
-        (dense,), found = args, {}
-        mask = torch.rand_like(dense) < 0.2
-        matrix, values = result(*mask.nonzero().T, dense.shape), dense[mask]
+        (dense,), mask = args, torch.rand_like(args[0]) < 0.2
+        places = mask.flatten().nonzero()[:, 0].flip(0)
+        matrix = result(places // 140, places % 140, dense.shape)
+        values = result.take(dense.flatten(), places)
+        found = {"matrix": result.put(values, places, dense.numel())}
         for rows in (9, 70):  # each has a tile width of its own
             x, grad = (dense.new_empty(rows, size).normal_() for size in (140, 150))
             found[f"product of {rows}"] = matrix.multiply(values, x, grad[0])
-            found[f"gradient of {rows}"] = matrix.correlate(grad, x)
+            found[f"correlation of {rows}"] = matrix.correlate(grad, x)
+            for index, part in enumerate(matrix.pull(values, x, grad)):
+                found[f"gradient {index} of {rows}"] = part
         return found
 
 
-def _array(tensor: Tensor) -> np.ndarray:
-    return tensor.contiguous().numpy(force=True)
+def empty(*shape: int) -> Tensor:
+    """Torch aligns it."""
+    return torch.empty(shape, dtype=torch.float32, device="cpu")
 
 
-def _scratch(x: Tensor) -> Tensor:
-    """For each thread, a tile of the input and a block of rows. Torch aligns it."""
-    width = _WIDE if len(x) > 2 * LANES else LANES
-    return x.new_empty(torch.get_num_threads(), x.shape[1] + _BLOCK, width)
+def tiles(rows: int, features: int) -> Tensor:
+    """Room for a batch as [tile, feature, sample], which the kernels use as it lies."""
+    # NumPy asks for huge pages. Faulting in small ones can take longer than the product.
+    width = _width(rows)
+    room = np.empty(-(-rows // width) * features * width + LANES, np.float32)
+    start = -room.ctypes.data // 4 % LANES  # of a cache line
+    return torch.from_numpy(room[start : start - LANES].reshape(-1, features, width))
 
 
-@inlined
-def _pack(part: Any, tile: Any) -> None:
-    if len(part) < tile.shape[1]:
-        for offset in range(0, tile.size, LANES):
-            store(tile, offset, LANES, splat(0.0))
-    transpose(part, tile)
+def _width(rows: int) -> int:
+    return WIDE if rows > 2 * LANES else LANES
 
 
-@inlined
-def _load_wide(array: Any, at: int) -> tuple[Any, Any, Any, Any]:
-    a, b = load(array, at, LANES), load(array, at + LANES, LANES)
-    return a, b, load(array, at + 2 * LANES, LANES), load(array, at + 3 * LANES, LANES)
+def _is_tiled(operand: Tensor | None) -> bool:
+    return operand is not None and operand.ndim == 3
 
 
-@Threaded
-def _multiply(
-    parts: int, starts: Any, columns: Any, values: Any, bias: Any, x: Any, out: Any, scratch: Any
-) -> None:
-    width, blocks = scratch.shape[2], -(-len(bias) // _BLOCK)
-    for part in prange(parts):
-        tile, block = scratch[part, :-_BLOCK], scratch[part, -_BLOCK:]
-        begin, end = share(-(-len(x) // width) * blocks, 1, np.intp(part), parts)
-        for job in range(begin, end):
-            sample, row = job // blocks * width, job % blocks * _BLOCK
-            if job == begin or row == 0:
-                _pack(x[sample : sample + width], tile)
-            _multiply_rows(starts[row:], columns, values, bias[row : row + _BLOCK], tile, block)
-            transpose(block[: len(bias) - row, : len(x) - sample], out[sample:, row:])
+def _flat(tensor: Tensor | None) -> np.ndarray:
+    """A copy if it is not contiguous."""
+    return _NONE if tensor is None else tensor.numpy(force=True).ravel()
 
 
-@kernel
-def _multiply_rows(starts: Any, columns: Any, values: Any, bias: Any, x: Any, out: Any) -> None:
-    for row in range(len(bias)):
-        a = b = c = d = load_splat(bias, row)
-        if x.shape[1] == _WIDE:
-            for edge in range(starts[row], starts[row + 1]):
-                weight = load_splat(values, edge)
-                p, q, r, s = _load_wide(x, columns[edge] * _WIDE)
-                a, b = multiply_add(weight, p, a), multiply_add(weight, q, b)
-                c, d = multiply_add(weight, r, c), multiply_add(weight, s, d)
-            for place, sums in enumerate((a, b, c, d)):
-                store(out, row * _WIDE + place * LANES, LANES, sums)
-        else:
-            b = splat(0.0)  # two sums take turns, so that neither waits for its own last result
-            for edge in range(starts[row], starts[row + 1]):
-                inputs = load(x, columns[edge] * LANES, LANES)
-                a, b = b, multiply_add(load_splat(values, edge), inputs, a)
-            store(out, row * LANES, LANES, multiply_add(splat(1.0), a, b))
-
-
-@Threaded
-def _correlate(
-    parts: int, starts: Any, columns: Any, grad: Any, x: Any, out: Any, scratch: Any
-) -> None:
-    # Threads split the rows, never the batch, so each sum has one order.
-    width = scratch.shape[2]
-    for part in prange(parts):
-        tile, block = scratch[part, :-_BLOCK], scratch[part, -_BLOCK:]
-        first, stop = share(grad.shape[1], _BLOCK, np.intp(part), parts)
-        for sample in range(0, len(x), width):
-            _pack(x[sample : sample + width], tile)
-            for row in range(first, stop, _BLOCK):
-                _pack(grad[sample : sample + width, row : row + _BLOCK], block)
-                _correlate_rows(starts[row : row + _BLOCK + 1], columns, block, tile, out)
-
-
-@kernel
-def _correlate_rows(starts: Any, columns: Any, grad: Any, x: Any, out: Any) -> None:
-    zero = splat(0.0)
-    for row in range(len(starts) - 1):
-        if x.shape[1] == _WIDE:
-            a, b, c, d = _load_wide(grad, row * _WIDE)
-            for edge in range(starts[row], starts[row + 1]):
-                p, q, r, s = _load_wide(x, columns[edge] * _WIDE)
-                dot = multiply_add(b, q, multiply_add(a, p, zero))
-                out[edge] += sum_lanes(multiply_add(d, s, multiply_add(c, r, dot)))
-        else:
-            a = load(grad, row * LANES, LANES)
-            for edge in range(starts[row], starts[row + 1]):
-                out[edge] += sum_lanes(multiply_add(a, load(x, columns[edge] * LANES, LANES), zero))
+def _taken(source: np.ndarray, places: np.ndarray) -> np.ndarray:
+    take(source, places, out := np.empty(len(places), np.float32))
+    return out

@@ -61,7 +61,7 @@ FAULTS = {
     "cell gradients": (cell_loops, "gradients", -1, PPO, {"memory": "lstm"}, "PPO's update"),
     "cell tangents": (cell_loops, "tangents", -1, TRPO, {"memory": "lstm"}, "The Fisher"),
     "fisher": (linearization._Activation, "vjp", None, TRPO, {}, "The Fisher"),
-    "sparse": (sparse, "_correlate", -2, PPO, {"execution": "sparse"}, "The sparse"),
+    "sparse": (sparse, "take", -1, PPO, {"execution": "sparse"}, "The sparse"),
 }
 
 

@@ -24,13 +24,15 @@ def products(pattern, values, x, grad):
         pattern.forward(values, x, bias),
         pattern.backward_input(values, grad),
         pattern.backward_values(grad, x),
+        *pattern.backward(values, grad, x),
     ]
 
 
 def dense_products(pattern, values, x, grad):
     x, grad, places = x.double(), grad.double(), (pattern.outputs, pattern.inputs)
     weight = x.new_zeros(pattern.shape).index_put(places, values.double())
-    return [x @ weight.T + torch.arange(len(weight)) / 64, grad @ weight, (grad.T @ x)[places]]
+    gradients = [grad @ weight, (grad.T @ x)[places]]
+    return [x @ weight.T + torch.arange(len(weight)) / 64, *gradients, *gradients, grad.sum(0)]
 
 
 LAYOUTS = [lambda m: m, lambda m: m.T.contiguous().T, lambda m: m.repeat(1, 2)[:, : m.shape[1]]]
@@ -118,6 +120,7 @@ def test_operands_that_do_not_fit_never_reach_a_kernel():
         (lambda: pattern.forward(values, x, torch.zeros(5)), "the bias"),
         (lambda: pattern.backward_input(values, x), "the gradient"),
         (lambda: pattern.backward_values(grad[1:], x), "the gradient"),
+        (lambda: pattern.backward(values, grad[1:], x), "the gradient"),
         (lambda: pattern.gather(torch.zeros(5, 6)), "the weight"),
         (lambda: pattern.scatter(values[1:]), "the values"),
     ]:

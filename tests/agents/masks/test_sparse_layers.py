@@ -9,9 +9,11 @@ from torch import func, nn
 from torch.autograd import gradcheck, gradgradcheck
 from torch.nn import functional as F
 
+from sparsefly.agents.backends import Backend
 from sparsefly.agents.masks.apply import apply_masks
 from sparsefly.agents.masks.layers import set_execution
 from sparsefly.agents.masks.sparse_linear import SparseLinear
+from sparsefly.agents.seam import using
 
 
 def masked(inputs=6, outputs=5, density=0.4, execution="sparse"):
@@ -150,9 +152,10 @@ def test_empty_batches_and_wrong_inputs(make):
 
 
 @both_layers
-def test_autocast(make):
+@pytest.mark.parametrize("is_eager", [False, True])
+def test_autocast(make, is_eager):
     layer, x = make(), torch.randn(3, 6).bfloat16()
-    with torch.autocast("cpu"):
+    with torch.autocast("cpu"), using(Backend(is_eager)):
         out = layer(x)
     torch.testing.assert_close(out.float(), expected(layer, x.float()), atol=0.05, rtol=0.05)
 
