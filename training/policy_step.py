@@ -1,6 +1,5 @@
 """A policy as a function of plain tensors, for use outside TorchRL."""
 
-import copy
 import math
 from typing import Any
 
@@ -13,7 +12,6 @@ from torchrl.modules import set_recurrent_mode
 
 from ..agents.networks import adapter, modes
 from ..agents.networks.modules import Actor
-from ..agents.networks.normalizer import Normalizer
 from ..agents.networks.specs import MASK_KEY, action_part, dotted
 from ..collectors.fitting import action_specs
 from ..collectors.stock import prepared
@@ -32,7 +30,7 @@ class PolicyStep(nn.Module):
         self.output_names = list(map(dotted, self.action_keys))
         self.output_names += [f"next_{dotted(key)}" for key in self.state_keys]
         self._specs: dict[Any, Any] = {}
-        self._limits: dict[Any, Any] = {}
+        self.limits: dict[Any, Any] = {}
         if env is not None and not (isinstance(actor, Actor) and actor.head.parts):
             given = prepared(env, actor).observation_spec.to("cpu")[(0,) * len(env.batch_size)]
             self._specs = {key: given[key] for key in (*self.senses, *self.state_keys)}
@@ -40,7 +38,7 @@ class PolicyStep(nn.Module):
             for key, spec in action_specs(env, actor).items():
                 is_real = spec.dtype.is_floating_point
                 if isinstance(spec, Bounded) and (is_real or isinstance(env, BatchedEnv)):
-                    self._limits[key] = action_part(key, spec, len(env.batch_size))
+                    self.limits[key] = action_part(key, spec, len(env.batch_size))
         elif not isinstance(actor, Actor):
             raise ValueError("an actor of your own needs env=, for the shapes of its inputs")
 
@@ -67,7 +65,7 @@ class PolicyStep(nn.Module):
         return *actions, *(written[adapter.next_key(key)] for key in self.state_keys)
 
     def _handed(self, key: Any, action: Tensor) -> Tensor:
-        if (part := self._limits.get(key)) is None:
+        if (part := self.limits.get(key)) is None:
             return action
         action = action.reshape(-1, *part.shape)
         low, high = (action.new_tensor(side).view(part.shape) for side in (part.low, part.high))
@@ -103,26 +101,3 @@ def _examples_of(actor: Actor, rows: int) -> dict[Any, Tensor]:
         draws = [torch.rand(rows, count) for count in head.choices]
         found[head.mask_key] = torch.cat([d >= d.median(1, True).values for d in draws], 1)  # pyright: ignore[reportArgumentType]
     return found
-
-
-def float32_copy(step: PolicyStep) -> nn.Module:
-    """Frozen, and with no float64, which many runtimes lack."""
-    step = copy.deepcopy(step)
-    for parent in list(step.modules()):
-        for name, child in list(parent.named_children()):
-            if isinstance(child, Normalizer):
-                setattr(parent, name, _FixedScale(child))
-    return step.float().requires_grad_(False)
-
-
-class _FixedScale(nn.Module):
-    """A normaliser whose mean is the sum of two float32 numbers, so that no digit is lost."""
-
-    def __init__(self, normalizer: Normalizer) -> None:
-        super().__init__()
-        self.limit, coarse = normalizer.LIMIT, normalizer.mean.float()
-        self.coarse, self.fine = nn.Buffer(coarse), nn.Buffer((normalizer.mean - coarse).float())
-        self.gain = nn.Buffer(normalizer.gain().float())
-
-    def forward(self, x: Tensor) -> Tensor:
-        return ((x - self.coarse - self.fine) * self.gain).clamp(-self.limit, self.limit)

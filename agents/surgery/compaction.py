@@ -5,6 +5,7 @@ observation. The second kind is constant, and moves into the bias of the next la
 is never constant, since its state builds up over time even with no input.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -16,8 +17,16 @@ from ..masks.apply import Model
 from ..masks.layers import mask_of, masked_weight
 from ..networks.cells import UnitwiseCell
 from ..networks.network import Network
-from .chain import CONVOLUTIONS, HiddenLayer, KeptState, hidden_layers, kept_state, network_of
-from .cuts import as_optimizers, check_cuts, commit_cuts
+from .chain import (
+    CONVOLUTIONS,
+    HiddenLayer,
+    KeptState,
+    hidden_layers,
+    kept_state,
+    layer_spec,
+    network_of,
+)
+from .cuts import Cut, as_optimizers, check_cuts, commit_cuts
 
 
 class _Constants(NamedTuple):
@@ -40,11 +49,14 @@ def compact(actor: Model, *, optimizers: Iterable[Optimizer] = ()) -> Model:
 
 
 @torch.no_grad()
-def compact_network(network: Network, *, optimizers: Iterable[Optimizer] = ()) -> KeptState:
+def compact_network(
+    network: Network, *, optimizers: Iterable[Optimizer] = (), keep_state: bool = False
+) -> KeptState:
+    """With `keep_state`, a memory keeps all its units, and so does whatever they read."""
     optimizers = as_optimizers(optimizers)
     layers = list(hidden_layers(network).values())
     constants = _constants(layers)
-    keeps, cuts, shifts = _connected(layers, constants), [], []
+    keeps, cuts, shifts = _connected(layers, constants, keep_state), [], []
     for hidden, keep, constant in zip(layers, keeps, constants, strict=True):
         keep[0] |= ~keep.any()
         cuts += hidden.cuts(keep.cpu())
@@ -55,6 +67,24 @@ def compact_network(network: Network, *, optimizers: Iterable[Optimizer] = ()) -
         bias += shift
     commit_cuts(network, cuts, optimizers)
     return kept_state(cuts)
+
+
+@torch.no_grad()
+def drop_unread_inputs(network: Network) -> Tensor | None:
+    """Cut the columns that the first layer masks whole, and return the others. None if none goes.
+
+    The caller must then hand that layer only those columns of the flattened observation.
+    """
+    layer = next(each for each in network.layers if not isinstance(each, nn.Flatten | nn.Identity))
+    spec = layer_spec(layer) if isinstance(layer, nn.Linear | UnitwiseCell) else None
+    if not (spec and spec.inputs and spec.inputs.size == math.prod(network.observation_shape)):
+        return None
+    keep = _active(layer, spec.inputs.axes[0].name).any(0)
+    keep[0] |= ~keep.any()
+    if keep.all():
+        return None
+    commit_cuts(network, [Cut(spec.inputs, keep.cpu())], ())
+    return keep.nonzero()[:, 0]
 
 
 @torch.no_grad()
@@ -84,7 +114,9 @@ def _constants(layers: Sequence[HiddenLayer]) -> list[_Constants]:
     return found
 
 
-def _connected(layers: Sequence[HiddenLayer], constants: Sequence[_Constants]) -> list[Tensor]:
+def _connected(
+    layers: Sequence[HiddenLayer], constants: Sequence[_Constants], keep_state: bool = False
+) -> list[Tensor]:
     """In each layer, the units that vary and that reach the outputs."""
     found: list[Tensor] = []
     needed_rows: dict[nn.Module, Tensor] = {}
@@ -96,7 +128,7 @@ def _connected(layers: Sequence[HiddenLayer], constants: Sequence[_Constants]) -
         keep = active.any(0).view(hidden.units.size, -1).any(1) & ~constant.where
         needed_rows[layer] = keep
         if isinstance(layer, UnitwiseCell):
-            keep, needed_rows[layer] = _needed_in_cell(layer, keep)
+            keep, needed_rows[layer] = _needed_in_cell(layer, keep | keep_state)
         found.append(keep)
     return found[::-1]
 

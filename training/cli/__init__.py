@@ -151,7 +151,7 @@ def _export(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("run_dir", type=user_path, help="the folder of a run, or pretrained:TASK")
     add("overrides", nargs="*", metavar="key=value", help="trust_code=true, to build actor.body")
-    add("--format", choices=("torch", "onnx"), help="by default both")
+    add("--format", choices=("torch", "onnx", "c"), help="by default torch and onnx")
     add("--output", type=user_path, metavar="DIR", help="by default RUN_DIR/export")
 
 

@@ -32,7 +32,12 @@ def main(options: Namespace) -> int:
                 print(f"Its actions are unclipped, and choices count from 0, because {error}")
         exported = export_policy(actor, folder, env=env, format=options.format)
     for path, error in exported.files.items():
-        print(f"Wrote {path}, which matches the policy to {error:.1g}")
+        check = "was not run, for lack of cc"
+        check = check if error is None else f"matches the policy to {error:.1g}"
+        print(f"Wrote {path} ({path.stat().st_size:,} bytes), which {check}")
+    if options.format == "c":
+        print("policy.h gives the layout of the observation, the state and the action")
+        return 0
     rows = exported.batch or "batch"
     sizes = {name: ", ".join(map(str, [rows, *s])) for name, s in exported.inputs.items()}
     print("Inputs: ", ", ".join(f"{name} [{size}]" for name, size in sizes.items()))

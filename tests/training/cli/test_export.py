@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -33,6 +34,15 @@ def test_a_torch_program_holds_the_normaliser_and_the_state(sparsefly):
     assert "next_recurrent_state_c" in result.out
     program = torch.export.load("out/policy.pt2").module()
     assert_replays_a_rollout(lambda *x: [y.numpy() for y in program(*map(torch.tensor, x))], "run")
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+def test_c_is_checked_if_there_is_a_compiler(sparsefly, trained, monkeypatch):
+    assert "matches the policy" in sparsefly(f"export {trained} --format c --output run").out
+    monkeypatch.setenv("PATH", "")
+    assert "was not run" in sparsefly(f"export {trained} --format c --output unrun").out
+    for name in "policy.c", "policy.h":
+        assert Path("run", name).read_bytes() == Path("unrun", name).read_bytes()
 
 
 def test_the_check_notices_a_wrong_model(trained):

@@ -7,6 +7,8 @@ from torchrl.data import Bounded, Categorical, Unbounded
 from torchrl.envs import ExplorationType, set_exploration_type
 from toys import MEMORIES, Toy, networks, own_networks
 
+from sparsefly.agents import make_actor
+from sparsefly.agents.masks.layers import masked_weights
 from sparsefly.collectors.stock import prepared
 from sparsefly.training import export_policy
 
@@ -77,3 +79,41 @@ def test_entries_masks_and_memory_in_float32_with_no_paths(tmp_path, format):
             content = b"".join(map(archive.read, archive.namelist()))
         assert torch.float64 not in {x.dtype for x in torch.export.load(path).state_dict.values()}
     assert b".py" not in content.replace(b"._pytree", b"")
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("memory", [None, "lstm"])
+def test_dead_units_and_inputs_go_and_the_interface_stays(tmp_path, format, memory):
+    env = SpecEnv({"observation": Unbounded((2, 2))}, Unbounded((2,)))
+    actor = networks(env, memory=memory)[0]
+    actor.network.normalizer.update(env.reset()["observation"])
+    first, *_, middle, last = (each.mask for each in masked_weights(actor))
+    first[:, 1] = middle[:, 2] = middle[3] = last[:, 0] = False
+    exported = export_policy(actor, tmp_path, format=format)
+    assert exported.inputs["observation"] == (2, 2)
+    assert_replays(exported, loaded(exported), actor, env)
+    assert (first.shape[1], middle.shape) == (4, (5, 6))
+    (path,) = exported.files
+    if format == "torch":
+        held = [x.shape for x in torch.export.load(path).state_dict.values() if x.ndim == 2]
+        assert held == ([(24, 3), (24, 6), (3, 6), (2, 3)] if memory else [(5, 3), (3, 5), (2, 3)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("format", ["torch", "onnx"])
+def test_ninety_percent_sparsity_makes_a_file_four_times_smaller(tmp_path, format):
+    env, sizes = SpecEnv({"observation": Unbounded((17,))}, Unbounded((6,))), []
+    for sparsity in 0.0, 0.9:
+        actor = make_actor(env, hidden=(256, 256), sparsity=sparsity)
+        (path,) = (exported := export_policy(actor, tmp_path, format=format)).files
+        assert_replays(exported, loaded(exported), actor, env)
+        sizes.append(path.stat().st_size)
+    assert sizes[0] > 4 * sizes[1]
+    if format == "onnx":  # and the runtime does no more work for it
+        onnx, runtime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
+        onnx.checker.check_model(path, full_check=True)
+        options = runtime.SessionOptions()
+        options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+        options.optimized_model_filepath = str(folded := tmp_path / "folded.onnx")
+        runtime.InferenceSession(path, options)
+        assert "ScatterElements" not in {node.op_type for node in onnx.load(folded).graph.node}
