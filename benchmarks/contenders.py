@@ -8,15 +8,17 @@ gradient steps and hyperparameters.
 import time
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from tensordict.nn import AddStateIndependentNormalScale, TensorDictModule
 from torch import nn
 from torchrl.collectors import Collector
+from torchrl.envs import ExplorationType, set_exploration_type
 from torchrl.modules import MLP, IndependentNormal, ProbabilisticActor, ValueOperator
 from torchrl.objectives import ClipPPOLoss
 from torchrl.objectives.value import GAE
+from workloads import Workload
 
 from sparsefly.agents import PPO, TRPO, make_actor, make_critic
 from sparsefly.envs import make_env
@@ -24,17 +26,6 @@ from sparsefly.training import Trainer
 
 Iteration = Callable[[], object]
 _RATE = 3e-4
-
-
-class Workload(NamedTuple):
-    env: str
-    envs: int
-    steps: int
-    minibatch: int
-    epochs: int
-    algorithm: str = "ppo"  # or "trpo", "lstm_ppo" or "lstm_trpo"
-    width: int = 64
-    sparsity: float = 0.0
 
 
 class Clock(Counter[str]):
@@ -76,8 +67,8 @@ def env_alone(load: Workload, clock: Clock) -> Iteration:
     return iteration
 
 
-def trainer_for(load: Workload, env: Any = None, **settings: Any) -> Trainer:
-    env = make_env(load.env, num_envs=load.envs, seed=0) if env is None else env
+def trainer_for(load: Workload, env: Any = None, seed: int = 0, **settings: Any) -> Trainer:
+    env = make_env(load.env, num_envs=load.envs, seed=seed) if env is None else env
     memory = "lstm" if load.algorithm.startswith("lstm") else None
     hidden = (load.width,) * (3 if memory else 2)
     options: Any = {"hidden": hidden, "memory": memory, "sparsity": load.sparsity}
@@ -87,6 +78,16 @@ def trainer_for(load: Workload, env: Any = None, **settings: Any) -> Trainer:
     else:
         agent = PPO(*pair, epochs=load.epochs, minibatch_size=load.minibatch, learning_rate=_RATE)
     return Trainer(agent, env, frames_per_batch=load.envs * load.steps, **settings)
+
+
+@torch.no_grad()
+@set_exploration_type(ExplorationType.RANDOM)
+def sampled_return(actor: Any, load: Workload) -> float:
+    """The mean of 128 episodes, with actions drawn as in training."""
+    env = make_env(load.env, num_envs=128, seed=1000)
+    steps = env.rollout(500, actor, break_when_any_done=False)["next"]
+    is_first = steps["done"].cumsum(1) - steps["done"].long() == 0
+    return float((steps["reward"] * is_first).sum(1).mean())
 
 
 def sparsefly(load: Workload, clock: Clock) -> Iteration:

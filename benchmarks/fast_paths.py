@@ -16,7 +16,7 @@ from unittest.mock import patch
 
 import torch
 from contenders import Clock, Workload, trainer_for
-from training_speed import WORKLOADS
+from workloads import WORKLOADS
 
 from sparsefly.agents.backends import acting, choice
 from sparsefly.agents.backends.check import Declined

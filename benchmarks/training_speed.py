@@ -14,24 +14,14 @@ import torch
 from contenders import (
     Clock,
     Iteration,
-    Workload,
     env_alone,
     sparsefly,
     stable_baselines,
     stock_torchrl,
 )
+from workloads import WORKLOADS, Workload
 
 PEER_ENVS = ["batched", "dummy", "subprocess"]
-WORKLOADS = {
-    "plume": Workload("plume", 16, 512, 2048, 2),
-    "wide": Workload("plume", 256, 32, 2048, 2, width=1024, sparsity=0.95),
-    "A": Workload("HalfCheetah-v5", 1, 2048, 64, 10),
-    "B": Workload("HalfCheetah-v5", 16, 128, 512, 10),
-    "C": Workload("CartPole-v1", 64, 64, 1024, 4),
-    "D": Workload("HalfCheetah-v5", 16, 128, 128, 10, "trpo"),
-    "E": Workload("CartPole-v1", 64, 64, 1024, 4, "lstm_ppo"),
-    "memory": Workload("plume_memory", 128, 64, 2048, 2, "lstm_trpo"),
-}
 
 
 def contenders(load: Workload, peer_envs: list[str]) -> dict[str, Callable[[Clock], Iteration]]:
