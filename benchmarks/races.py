@@ -43,7 +43,9 @@ def serve() -> None:
         for _ in range(request["iterations"]):
             next(iterations)
         seconds = time.perf_counter() - started
-        print(sampled_return(trainer.agent.actor, load) if request["score"] else seconds, flush=True)
+        print(
+            sampled_return(trainer.agent.actor, load) if request["score"] else seconds, flush=True
+        )
 
 
 class Side:
@@ -81,7 +83,9 @@ def show_speed(sides: list[Side], name: str, laps: int) -> None:
     load = WORKLOADS[name]
     iterations = -(-FRAMES_A_LAP // load.frames) if load.algorithm == "ppo" else 1
     times = [[side.lap(name, iterations) for side in sides] for _ in range(3 + laps)][3:]
-    ours, theirs = (iterations * load.frames / statistics.median(t) for t in zip(*times, strict=True))
+    ours, theirs = (
+        iterations * load.frames / statistics.median(t) for t in zip(*times, strict=True)
+    )
     low, ratio, high = statistics.quantiles([b / a for a, b in times])
     work = f"{2e-9 * multiply_adds(load) * ours:9.0f}" if load.algorithm.endswith("ppo") else ""
     print(f"{name:8}{ours:11,.0f}{theirs:11,.0f}{ratio:7.2f} ({low:.2f} to {high:.2f}){work}")

@@ -1,9 +1,9 @@
 """Numba's cache never serves an old kernel, and is never needed."""
 
 import itertools
-import shutil
 import sys
 from importlib import import_module, invalidate_caches
+from pathlib import Path
 
 import pytest
 
@@ -38,7 +38,8 @@ def package(request, tmp_path, monkeypatch):
     """Writes a package with a kernel, and imports it as a new process would."""
     name, imports = f"kernels{next(_numbers)}", IMPORTS[request.param]
     (folder := tmp_path / name).mkdir()
-    shutil.copy(launch.__file__, folder)
+    source = Path(launch.__file__).read_text()
+    (folder / "launch.py").write_text(source.replace("from ..", "from sparsefly.agents.backends."))
     (folder / "kernel.py").write_text(KERNEL.format(imports=imports))
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)

@@ -93,7 +93,7 @@ def _load(name: str) -> Callable[..., FastPath]:
     _, module, kind = _STAGES[name]
     try:
         return getattr(import_module(f".{module}", __package__), kind)
-    except (ImportError, RuntimeError) as error:
+    except Exception as error:  # importing compiles some
         reason = f"its kernels can't be loaded ({error})"
 
     def decline(*_: Any) -> FastPath:

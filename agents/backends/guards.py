@@ -36,7 +36,7 @@ from ..networks.normalizer import Normalizer
 from ..networks.product import Product
 from .check import Declined
 
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _FRAME = (Actor, Critic, _DistributionParameters, SafeProbabilisticModule, Network, nn.ModuleList)
 _LAYERS = (nn.Linear, MaskedLinear, nn.Tanh, nn.ReLU, AppendLogStd, *CELLS.values())
 _KNOWN = frozenset((*_LAYERS, Normalizer))
@@ -46,6 +46,11 @@ _USERS_ACTORS = (
     ProbabilisticTensorDictSequential,
     SafeProbabilisticTensorDictSequential,
 )
+
+
+def is_built_in(module: nn.Module) -> bool:
+    """Whether its class is one that the built-in networks without images are made of."""
+    return type(module) in _KNOWN or type(module) in _FRAME
 
 
 def require_plain_torch(device: torch.device) -> None:
@@ -60,7 +65,7 @@ def require_plain_torch(device: torch.device) -> None:
         (torch.jit.is_tracing(), "it is being traced"),
         (torch._C._len_torch_dispatch_stack(), "a dispatch mode is on"),
         (set(modes) - {Unfused, DeviceContext}, "a function mode is on"),
-        (any(getattr(modules, f"_global{name}") for name in _HOOKS), "all modules have a hook"),
+        (any(getattr(modules, f"_global{name}") for name in HOOKS), "all modules have a hook"),
     ):
         if is_on:
             raise Declined(what)
@@ -134,7 +139,7 @@ def alteration(module: nn.Module, kinds: Collection[type] = _KNOWN, hooks: int =
     if type(module) not in kinds:
         return f"is a {type(module).__name__}"
     state = vars(module)
-    if sum(map(len, map(state.__getitem__, _HOOKS))) != hooks:
+    if sum(map(len, map(state.__getitem__, HOOKS))) != hooks:
         return "has a hook"
     if replaced := _methods(type(module)).intersection(state):
         return f"has its own {min(replaced)}"

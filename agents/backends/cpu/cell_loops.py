@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import prange
 from numpy import float32 as f32
 from torch import Tensor
 
 from ..rule import Rule
 from .chain import aligned
-from .dense import BLOCK_ROWS, TILE_ROWS, multiply, transpose
+from .dense import BLOCK_ROWS, transpose
+from .gemm import TILE_ROWS, multiply
 from .launch import Threaded, inlined, kernel, share
 from .rule_code import apply, compiled
 from .simd import LANES
@@ -95,84 +95,81 @@ def _array(tensor: Tensor) -> np.ndarray:
 
 @Threaded
 def forward(
-    parts: int, rule: int, blocks: Any, matrix: Any, joined: Any, gates: Any,
+    part: int, parts: int, rule: int, blocks: Any, matrix: Any, joined: Any, gates: Any,
     constants: Any, x: Any, keep: Any, states: Any, saved: Any,
 ) -> None:  # fmt: skip
-    for part in prange(parts):
-        for piece in range(np.intp(part), len(gates), parts):
-            first, stop = share(keep.shape[1], TILE_ROWS, piece, len(gates))
-            for low in range(first, stop, BLOCK_ROWS):
-                high = min(low + BLOCK_ROWS, stop)
-                rows, z = joined[part, : high - low], gates[part, : high - low]
-                for t in range(len(keep)):
-                    before, carry = states[:, t, low:high], keep[t, low:high]
-                    _join(blocks, states[0, t, low:high], carry, x[t, low:high], rows)
-                    _product(blocks, rows, matrix, z)
-                    after, kept = states[:, t + 1, low:high], saved[t % len(saved), low:high]
-                    apply(rule, states.shape[3], carry, (constants, before, after, kept, z))
+    for piece in range(part, len(gates), parts):
+        first, stop = share(keep.shape[1], TILE_ROWS, piece, len(gates))
+        for low in range(first, stop, BLOCK_ROWS):
+            high = min(low + BLOCK_ROWS, stop)
+            rows, z = joined[part, : high - low], gates[part, : high - low]
+            for t in range(len(keep)):
+                before, carry = states[:, t, low:high], keep[t, low:high]
+                _join(blocks, states[0, t, low:high], carry, x[t, low:high], rows)
+                _product(blocks, rows, matrix, z)
+                after, kept = states[:, t + 1, low:high], saved[t % len(saved), low:high]
+                apply(rule, states.shape[3], carry, (constants, before, after, kept, z))
 
 
 @Threaded
 def tangents(
-    parts: int, rule: int, blocks: Any, matrix: Any, joined: Any, gates: Any,
+    part: int, parts: int, rule: int, blocks: Any, matrix: Any, joined: Any, gates: Any,
     constants: Any, x: Any, keep: Any, states: Any, saved: Any,
     dx: Any, d_matrix: Any, d_constants: Any, d_state: Any, out: Any,
 ) -> None:  # fmt: skip
     fed, width, start, end = _bounds(blocks, x)
-    for part in prange(parts):
-        for piece in range(np.intp(part), len(gates), parts):
-            first, stop = share(keep.shape[1], TILE_ROWS, piece, len(gates))
-            for low in range(first, stop, BLOCK_ROWS):
-                high = min(low + BLOCK_ROWS, stop)
-                rows, dz = joined[part, : high - low], gates[part, : high - low]
-                d, of_x, of_h = d_state[:, low:high], dz[:, :width], dz[:, start:end]
-                for t in range(len(keep)):
-                    before, carry = states[:, t, low:high], keep[t, low:high]
-                    _join(blocks, states[0, t, low:high], carry, x[t, low:high], rows)
-                    _product(blocks, rows, d_matrix, dz)
-                    _clear(d, carry)
-                    if fed:
-                        multiply(of_h, d[0], matrix[:fed, start:end], of_h)
-                    if len(dx):
-                        multiply(of_x, dx[t, low:high], matrix[fed + 1 :], of_x)
-                    after, kept = states[:, t + 1, low:high], saved[t, low:high]
-                    operands = constants, before, after, kept, dz, d_constants, d
-                    apply(rule, states.shape[3], carry, operands)
-                    for s in range(len(out)):
-                        _add(d_state[s, low:high], False, out[s, t, low:high])
+    for piece in range(part, len(gates), parts):
+        first, stop = share(keep.shape[1], TILE_ROWS, piece, len(gates))
+        for low in range(first, stop, BLOCK_ROWS):
+            high = min(low + BLOCK_ROWS, stop)
+            rows, dz = joined[part, : high - low], gates[part, : high - low]
+            d, of_x, of_h = d_state[:, low:high], dz[:, :width], dz[:, start:end]
+            for t in range(len(keep)):
+                before, carry = states[:, t, low:high], keep[t, low:high]
+                _join(blocks, states[0, t, low:high], carry, x[t, low:high], rows)
+                _product(blocks, rows, d_matrix, dz)
+                _clear(d, carry)
+                if fed:
+                    multiply(of_h, d[0], matrix[:fed, start:end], of_h)
+                if len(dx):
+                    multiply(of_x, dx[t, low:high], matrix[fed + 1 :], of_x)
+                after, kept = states[:, t + 1, low:high], saved[t, low:high]
+                operands = constants, before, after, kept, dz, d_constants, d
+                apply(rule, states.shape[3], carry, operands)
+                for s in range(len(out)):
+                    _add(d_state[s, low:high], False, out[s, t, low:high])
 
 
 @Threaded
 def gradients(
-    parts: int, rule: int, blocks: Any, transposed: Any, joined: Any, gates: Any,
+    part: int, parts: int, rule: int, blocks: Any, transposed: Any, joined: Any, gates: Any,
     constants: Any, x: Any, keep: Any, states: Any, saved: Any,
     d_states: Any, d_state: Any, dx: Any, d_constants: Any, d_matrix: Any,
 ) -> None:  # fmt: skip
     fed, width, start, end = _bounds(blocks, x)
-    for part in prange(parts):
-        for piece in range(np.intp(part), len(gates), parts):
-            first, stop = share(keep.shape[1], TILE_ROWS, piece, len(gates))
-            for low in range(first, stop, BLOCK_ROWS):
-                high, used = min(low + BLOCK_ROWS, stop), 0
-                d = d_state[:, low:high]
-                for t in range(len(keep) - 1, -1, -1):
-                    before, carry = states[:, t, low:high], keep[t, low:high]
-                    rows, dz = joined[part, used:], gates[part, used : used + high - low]
-                    _join(blocks, states[0, t, low:high], carry, x[t, low:high], rows)
-                    for s in range(len(d_states)):
-                        _add(d_states[s, t, low:high], True, d_state[s, low:high])
-                    after, kept = states[:, t + 1, low:high], saved[t, low:high]
-                    operands = constants, before, after, kept, dz, d_constants[piece], d
-                    apply(rule, states.shape[3], carry, operands)
-                    if fed:
-                        multiply(d[0], dz[:, start:end], transposed[start:end], d[0])
-                    if len(dx):
-                        multiply(dz[:0], dz[:, :width], transposed[:, fed + 1 :], dx[t, low:high])
-                    _clear(d, carry)
-                    used += high - low
-                    if t == 0 or used + high - low > gates.shape[1]:  # several steps at a time
-                        _correlate(blocks, joined[part, :used], gates[part, :used], d_matrix[piece])
-                        used = 0
+    for piece in range(part, len(gates), parts):
+        first, stop = share(keep.shape[1], TILE_ROWS, piece, len(gates))
+        for low in range(first, stop, BLOCK_ROWS):
+            high, used = min(low + BLOCK_ROWS, stop), 0
+            d = d_state[:, low:high]
+            for t in range(len(keep) - 1, -1, -1):
+                before, carry = states[:, t, low:high], keep[t, low:high]
+                rows, dz = joined[part, used:], gates[part, used : used + high - low]
+                _join(blocks, states[0, t, low:high], carry, x[t, low:high], rows)
+                for s in range(len(d_states)):
+                    _add(d_states[s, t, low:high], True, d_state[s, low:high])
+                after, kept = states[:, t + 1, low:high], saved[t, low:high]
+                operands = constants, before, after, kept, dz, d_constants[piece], d
+                apply(rule, states.shape[3], carry, operands)
+                if fed:
+                    multiply(d[0], dz[:, start:end], transposed[start:end], d[0])
+                if len(dx):
+                    multiply(dz[:0], dz[:, :width], transposed[:, fed + 1 :], dx[t, low:high])
+                _clear(d, carry)
+                used += high - low
+                if t == 0 or used + high - low > gates.shape[1]:  # several steps at a time
+                    _correlate(blocks, joined[part, :used], gates[part, :used], d_matrix[piece])
+                    used = 0
 
 
 @inlined

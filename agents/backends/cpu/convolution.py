@@ -9,7 +9,6 @@ from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import prange
 from numpy import float32 as f32
 from torch import Tensor
 
@@ -55,7 +54,7 @@ class Filters(NamedTuple):
 
 
 class Convolution:
-    """It is used as a `FixedChain` is, on the columns of two matrices from `first` onwards."""
+    """It is used as an `ImageFront` is, on the columns of two matrices from `first` onwards."""
 
     def __init__(self, filters: Filters, first: tuple[int, int]) -> None:
         self.parameters, self._shape = [filters.weight, filters.bias], filters.weight.shape
@@ -123,13 +122,12 @@ def _table(
 
 @Threaded
 def _forward(
-    parts: int, table: Any, places: Any, packed: Any, scratch: Any, x: Any, y: Any
+    part: int, parts: int, table: Any, places: Any, packed: Any, scratch: Any, x: Any, y: Any
 ) -> None:
-    for part in prange(parts):
-        for piece in range(np.intp(part), len(scratch), parts):
-            first, stop = share(len(x), 1, piece, len(scratch))
-            for row in range(first, stop):
-                _forward_row(table, places, packed, scratch[piece], x[row], y[row])
+    for piece in range(part, len(scratch), parts):
+        first, stop = share(len(x), 1, piece, len(scratch))
+        for row in range(first, stop):
+            _forward_row(table, places, packed, scratch[piece], x[row], y[row])
 
 
 @kernel
@@ -155,15 +153,14 @@ def _forward_row(table: Any, places: Any, packed: Any, outputs: Any, x: Any, y: 
 
 @Threaded
 def _backward(
-    parts: int, table: Any, places: Any, packed: Any, scratch: Any, x: Any, y: Any, d: Any,
-    sums: Any, dx: Any,
+    part: int, parts: int, table: Any, places: Any, packed: Any, scratch: Any, x: Any, y: Any,
+    d: Any, sums: Any, dx: Any,
 ) -> None:  # fmt: skip
-    for part in prange(parts):
-        for piece in range(np.intp(part), len(scratch), parts):
-            first, stop = share(len(x), 1, piece, len(scratch))
-            for row in range(first, stop):
-                _through_relu(places, y[row], d[row], scratch[piece])
-                _backward_row(table, places[0], packed, scratch[piece], x, row, sums[piece], dx)
+    for piece in range(part, len(scratch), parts):
+        first, stop = share(len(x), 1, piece, len(scratch))
+        for row in range(first, stop):
+            _through_relu(places, y[row], d[row], scratch[piece])
+            _backward_row(table, places[0], packed, scratch[piece], x, row, sums[piece], dx)
 
 
 @kernel

@@ -2,23 +2,23 @@
 
 from typing import Any
 
-from numba.extending import intrinsic
 from numpy import float32 as f32
 
+from .gemm import TILE_ROWS
 from .launch import inlined, kernel
-from .simd import LANES, load, load_splat, multiply_add, nonzero_lanes, splat, store, transpose_8x8
+from .native import Floats, data, linked
+from .simd import LANES, load, multiply_add, nonzero_lanes, splat, store, transpose_8x8, where_below
 
-TILE_ROWS = 6  # six vectors of sums and one of weights fill the registers of AVX2
 BLOCK_ROWS = 8 * TILE_ROWS  # rows handled together, so that they stay in the first-level cache
 BITS = 3 * LANES  # values that `nonzero_bits` looks at
 TANH_LIMIT = f32(7.9053111)
 
 
 @inlined
-def fast_tanh(x: Any) -> Any:
-    """It vectorises, and is within 4e-7 of tanh."""
-    x = TANH_LIMIT if x > TANH_LIMIT else x
-    return tanh_ratio(-TANH_LIMIT if x < -TANH_LIMIT else x)
+def vector_tanh(x: Any) -> Any:
+    """Within 4e-7 of tanh."""
+    x = where_below(TANH_LIMIT, x, TANH_LIMIT, x)
+    return tanh_ratio(where_below(x, -TANH_LIMIT, -TANH_LIMIT, x))
 
 
 @inlined
@@ -33,61 +33,18 @@ def tanh_ratio(x: Any) -> Any:
     return x * top / bottom
 
 
-@intrinsic
-def _strided(_typing: Any, array: Any) -> Any:
-    """Forget an array's layout, so that `_multiply` is compiled only once."""
-    return array.copy(layout="A")(array), lambda _context, _builder, _signature, args: args[0]
-
-
-@inlined
-def multiply(start: Any, a: Any, b: Any, out: Any) -> None:
-    """`out = start + a @ b`. `start` has all rows, one row or none. Only `a` may be transposed."""
-    _multiply(_strided(start), _strided(a), _strided(b), _strided(out))  # pyright: ignore[reportCallIssue]
-
-
 @kernel
-def _multiply(start: Any, a: Any, b: Any, out: Any) -> None:
-    rows, columns = out.shape
-    for column in range(0, columns, LANES):
-        for row in range(0, rows, TILE_ROWS):
-            # With a constant width, the compiler drops the lane masks.
-            if columns - column >= LANES:
-                _tile(start, a, b, out, row, column, LANES)
-            else:
-                _tile(start, a, b, out, row, column, columns - column)
+def write_tanh(values: Any, out: Any) -> None:
+    """Both must be contiguous."""
+    for at in range(0, out.size, LANES):
+        count = min(out.size - at, LANES)
+        store(out, at, count, vector_tanh(load(values, at, count)))
 
 
 @inlined
-def _tile(start: Any, a: Any, b: Any, out: Any, row: int, column: int, width: int) -> None:
-    # Rows past the end repeat the last one, and store the same result again.
-    last = out.shape[0] - 1
-    r0, r1, r2 = row, min(row + 1, last), min(row + 2, last)
-    r3, r4, r5 = min(row + 3, last), min(row + 4, last), min(row + 5, last)
-    s0 = s1 = s2 = s3 = s4 = s5 = splat(f32(0))
-    if start.shape[0]:
-        down = start.strides[0] // 4 if start.shape[0] > 1 else 0
-        s0 = load(start, r0 * down + column, width)
-        s1 = load(start, r1 * down + column, width)
-        s2 = load(start, r2 * down + column, width)
-        s3 = load(start, r3 * down + column, width)
-        s4 = load(start, r4 * down + column, width)
-        s5 = load(start, r5 * down + column, width)
-    down, across, b_down = a.strides[0] // 4, a.strides[1] // 4, b.strides[0] // 4
-    for k in range(a.shape[1]):
-        weights = load(b, k * b_down + column, width)
-        s0 = multiply_add(load_splat(a, r0 * down + k * across), weights, s0)
-        s1 = multiply_add(load_splat(a, r1 * down + k * across), weights, s1)
-        s2 = multiply_add(load_splat(a, r2 * down + k * across), weights, s2)
-        s3 = multiply_add(load_splat(a, r3 * down + k * across), weights, s3)
-        s4 = multiply_add(load_splat(a, r4 * down + k * across), weights, s4)
-        s5 = multiply_add(load_splat(a, r5 * down + k * across), weights, s5)
-    down = out.strides[0] // 4
-    store(out, r0 * down + column, width, s0)
-    store(out, r1 * down + column, width, s1)
-    store(out, r2 * down + column, width, s2)
-    store(out, r3 * down + column, width, s3)
-    store(out, r4 * down + column, width, s4)
-    store(out, r5 * down + column, width, s5)
+def copy(source: Floats, target: Floats, count: int) -> None:
+    for at in range(0, count, LANES):
+        store(target, at, count - at, load(source, at, count - at))
 
 
 @inlined
@@ -111,17 +68,23 @@ def nonzero_bits(array: Any, offset: int, count: int) -> int:
     return bits
 
 
-@kernel
-def transpose(matrix: Any, out: Any) -> None:
-    """Write `matrix.T` at the corner of `out`. Both must be contiguous along their last axis."""
-    rows, columns = matrix.shape
-    down, out_down = matrix.strides[0] // 4, out.strides[0] // 4
+@linked
+def transpose_floats(
+    rows: int, columns: int, matrix: Floats, down: int, out: Floats, out_down: int
+) -> None:
     for i in range(0, rows & -8, 8):
         for j in range(0, columns & -8, 8):
             transpose_8x8(matrix, i * down + j, down, out, j * out_down + i, out_down)
     for i in range(rows):
         for j in range(columns & -8 if i < rows & -8 else 0, columns):
-            out[j, i] = matrix[i, j]
+            out[j * out_down + i] = matrix[i * down + j]
+
+
+@kernel
+def transpose(matrix: Any, out: Any) -> None:
+    """Write `matrix.T` at the corner of `out`. Both must be contiguous along their last axis."""
+    (rows, columns), down = matrix.shape, matrix.strides[0] // 4
+    transpose_floats(rows, columns, data(matrix), down, data(out), out.strides[0] // 4)
 
 
 @kernel

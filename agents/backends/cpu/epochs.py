@@ -5,8 +5,7 @@ Adam's moments are copied into flat arrays, trained there by the kernels, and co
 """
 
 import copy
-from collections.abc import Iterator, Mapping
-from itertools import pairwise
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -20,17 +19,14 @@ from ...algorithms.agent import Agent
 from ...algorithms.losses import PPOLoss
 from ...algorithms.rollout import policy_weight, shuffled
 from ...networks import adapter
-from ...networks.heads import IMPOSSIBLE
 from .. import guards
 from ..check import Declined, FastPath, random_steps, randomised
 from ..mirrored import NETWORKS
-from .adam import FlatAdam
-from .clipped import clipped_gradient
-from .flat import FlatNetwork, as_array
+from .flat import as_array
 from .launch import compiled_for
 from .layout import layout_of
+from .workspace import Workspace
 
-_STATISTICS = ("policy_loss", "entropy", "kl", "clip_fraction", "value_loss")
 _NUMBERS = {int, float, np.float32, np.float64}
 _SHARED = (*NETWORKS, "algorithms.descent", "algorithms.losses", "algorithms.rollout")
 _LOSS_HOOKS = len(LossModule()._forward_pre_hooks)  # TorchRL's own
@@ -46,16 +42,14 @@ class _Epochs(FastPath):
         if not compiled_for(rollout["value_target"]):
             raise Declined
         guards.require_plain_torch(self.device)
-        models, self._networks = [getattr(agent, role) for role in self.roles], []
-        self.key = Adam.step  # so that a patch of it calls for a new proof
-        for role, model in zip(self.roles, models, strict=True):
-            layout = layout_of(model, role, rollout)
-            self._networks.append(FlatNetwork(model, layout))
-            self.key = self.key, layout.key
-        self._parameters = [p for network in self._networks for p in network.parameters]
-        guards.require_unwatched(self._parameters)
-        guards.require_plain_adam(agent.optimizers, self._parameters)
-        self._has_memory = any(map(adapter.is_recurrent, models))
+        self._models = [getattr(agent, role) for role in self.roles]
+        pairs = zip(self._models, self.roles, strict=True)
+        self._layouts = [layout_of(model, role, rollout) for model, role in pairs]
+        # With Adam's step, so that a patch of it calls for a new proof.
+        self.key = Adam.step, *(layout.key for layout in self._layouts)
+        self._space = Workspace.of(self._layouts)
+        guards.require_unwatched(self._space.parameters)
+        guards.require_plain_adam(agent.optimizers, self._space.parameters)
 
     def sample(self) -> tuple[Any, ...]:
         agent, copies = copy.copy(self._agent), {}
@@ -79,49 +73,38 @@ class _Epochs(FastPath):
             found |= {f"{name} of parameter {index}": value for name, value in named.items()}
         return found
 
-    def _adam(self) -> FlatAdam:
-        adam, end = FlatAdam(self._agent.optimizers[0], self._parameters), 0
-        for network in self._networks:
-            part = slice(end, end := end + sum(p.numel() for p in network.parameters))
-            network.share(adam.weights[part], adam.gradient[part])
-        return adam
+    def _start(self, max_norm: float | None) -> None:
+        self._space.start(self._agent.optimizers[0], self._models, self._rollout, max_norm)
+        self._has_memory = any(layout.memory for layout in self._layouts)
 
-    def _minibatches(self, *columns: np.ndarray) -> Iterator[list[Any]]:
-        """Each minibatch's frames, by their place in the rollout, and its part of each column."""
+    def _shuffled(self) -> tuple[np.ndarray, list[int]]:
+        """The minibatches' frames, by their place in the rollout, and where each one ends."""
         order, ends = shuffled(self._rollout, self._agent.minibatch_size, self._has_memory)
-        frames, spans = order.numpy(), list(pairwise([0, *ends]))
-        if self._has_memory:  # the order is of envs, and a minibatch's rows go by time first
-            length = self._rollout.shape[1]
-            by_time = frames * length + np.arange(length)[:, None]
-            frames = np.concatenate([by_time[:, start:end] for start, end in spans], axis=None)
-            spans = [(start * length, end * length) for start, end in spans]
-        mixed = [frames, *(column.take(frames, 0) for column in columns)]
-        for start, end in spans:
-            yield [column[start:end] for column in mixed]
+        if not self._has_memory:
+            return order.numpy(), ends
+        # The order is of envs, and a minibatch's rows go by time first.
+        length = self._rollout.shape[1]
+        by_time = np.split(order.numpy() * length + np.arange(length)[:, None], ends[:-1], 1)
+        return np.concatenate(by_time, axis=None), [end * length for end in ends]
 
     def _column(self, key: str) -> np.ndarray:
-        return as_array(self._rollout[key].float().flatten())
-
-
-def _regress(critic: FlatNetwork, values: np.ndarray, target: np.ndarray, weight: float) -> float:
-    """Find the gradient of `weight` × the mean squared error, and return that error."""
-    error = values.reshape(len(target)) - target
-    critic.backward((error * np.float32(2 * weight / len(error)))[:, None])
-    return float(error @ error) / len(error)
+        column = as_array(self._rollout[key], np.float32)
+        if column.size != self._rollout.numel():  # the kernels check no bounds
+            raise ValueError(f"{key!r} must be one number a step, not {column.shape[2:]}")
+        return column
 
 
 class CriticEpochs(_Epochs):
     mirrors, roles = (*_SHARED, "algorithms.trpo"), ("critic",)
 
     def run(self) -> Tensor:
-        adam, (critic,), losses = self._adam(), self._networks, []
-        columns = critic.read(self._rollout), self._column("value_target")
+        space = self._space
+        self._start(None)
+        space.samples.set(value_target=self._column("value_target"), value_weight=1.0)
         for _ in range(self._agent.critic_epochs):
-            for frames, x, target in self._minibatches(*columns):
-                losses.append(_regress(critic, critic.forward(x, frames), target, 1.0))
-                adam.step()
-        adam.store()
-        return torch.tensor(losses).mean()
+            space.run_epoch(*self._shuffled())
+        space.store()
+        return torch.tensor(space.means()["value_loss"])
 
 
 class PPOEpochs(_Epochs):
@@ -140,7 +123,7 @@ class PPOEpochs(_Epochs):
             raise Declined(f"it has penalties ({', '.join(map(str, agent.penalties))})")
         if getattr(agent.minibatches, "__func__", None) is not Agent.minibatches:
             raise Declined("the agent has minibatches of its own")
-        self._family: Any = self._networks[0].layout.family
+        self._family: Any = self._layouts[0].family
         self._action = adapter.action_of(agent.actor, rollout)
         if not self._family.one_hot and self._action.is_floating_point() != self._family.is_real:
             raise Declined("the batch's actions are not of the actor's kind")
@@ -162,50 +145,46 @@ class PPOEpochs(_Epochs):
         return agent, rollout
 
     def run(self) -> dict[str, float]:
-        records, norms = self._descend(adam := self._adam())
-        adam.store()
-        means = dict(zip(_STATISTICS, np.mean(records, 0).tolist(), strict=True))
-        return {
-            "loss_objective": means["policy_loss"],
-            "loss_entropy": -self._agent.loss.entropy_weight * means["entropy"],
-            "loss_critic": self._agent.loss.value_weight * means["value_loss"],
-            **means,
-            "grad_norm": sum(norms) / len(norms),
-            "gradient_steps": len(norms),
-        }
-
-    def _descend(self, adam: FlatAdam) -> tuple[list[Any], list[float]]:
-        """Each minibatch's `_STATISTICS`, and the gradient's norm in each step taken."""
-        agent, rollout, (actor, critic) = self._agent, self._rollout, self._networks
-        loss, records, norms = agent.loss, [], []
-        inputs, taken = (actor.read(rollout), critic.read(rollout)), self._taken()
-        settings = loss.clip, loss.entropy_weight, self._family.is_squashed
+        agent, loss, space = self._agent, self._agent.loss, self._space
+        self._start(agent.max_grad_norm)
+        weights = {"entropy_weight": loss.entropy_weight, "value_weight": loss.value_weight}
+        space.samples.set(**self._taken(), **weights, clip=loss.clip)
         for epoch in range(agent.epochs):
             if epoch and agent.recompute_advantages:
-                adam.store()
-                agent._estimate(rollout)
-            columns = *inputs, self._column("value_target"), *taken, self._column("advantage")
-            for frames, x, critic_x, target, invalid, *samples in self._minibatches(*columns):
-                outputs = actor.forward(x, frames)
-                if invalid.size:
-                    np.putmask(outputs, invalid, IMPOSSIBLE)
-                d, statistics = clipped_gradient(outputs, samples, *settings)
-                if agent.max_kl is not None and statistics[2] > agent.max_kl and norms:
-                    error = np.square(critic.forward(critic_x, frames)[:, 0] - target).mean()
-                    return [*records, [*statistics, error]], norms
-                actor.backward(d)  # while its activations are in the cache
-                values = critic.forward(critic_x, frames)
-                records.append([*statistics, _regress(critic, values, target, loss.value_weight)])
-                norms.append(adam.step(agent.max_grad_norm))
-        return records, norms
+                space.store()
+                agent._estimate(self._rollout)
+            if not epoch or agent.recompute_advantages:
+                space.samples.set(**{k: self._column(k) for k in ("value_target", "advantage")})
+            if not space.run_epoch(*self._shuffled(), agent.max_kl):
+                break
+        space.store()
+        means = space.means()
+        return {
+            "loss_objective": means["policy_loss"],
+            "loss_entropy": -loss.entropy_weight * means["entropy"],
+            "loss_critic": loss.value_weight * means["value_loss"],
+            **means,
+            "gradient_steps": space.steps,
+        }
 
-    def _taken(self) -> list[np.ndarray]:
-        """Each step's invalid choices, then `clipped_gradient`'s samples but for the advantage."""
+    def _taken(self) -> dict[str, Any]:
+        """The `Samples` that tell of the actions."""
         rollout, family, rows = self._rollout, self._family, self._rollout.numel()
-        action = self._action.argmax(-1) if family.one_hot else self._action
-        action, log_slope = family.undo(action.reshape(rows, -1))
-        stretch = torch.as_tensor(log_slope, dtype=torch.float32).expand(action.shape).sum(-1)
-        valid = rollout[family.mask_key] if family.mask_key else torch.empty(rows, 0)
-        columns = ~valid.bool().reshape(rows, valid.numel() // rows), action, stretch
-        weight = as_array(policy_weight(rollout).flatten())
-        return [*map(as_array, columns), self._column("action_log_prob"), weight]
+        found: dict[str, Any] = {"old_log_prob": self._column("action_log_prob")}
+        found["weight"] = as_array(policy_weight(rollout), np.float32)
+        outputs, action = self._space.networks[0].outputs, self._action
+        action = action.argmax(-1) if family.one_hot else action
+        wanted, given = outputs / 2 if family.is_real else 1, action.numel() // rows
+        if given != wanted:  # the kernels check no bounds
+            raise ValueError(f"the actor gives {wanted:g} actions, but the batch has {given}")
+        if family.is_real:
+            action, log_slope = family.undo(action.reshape(rows, -1))
+            stretch = torch.as_tensor(log_slope, dtype=torch.float32).expand(action.shape).sum(-1)
+            found |= {"action": as_array(action, np.float32), "stretch": as_array(stretch)}
+            return found | {"is_squashed": family.is_squashed}
+        choice = as_array(action, np.int64)
+        if choice.view(np.uint64).max() >= outputs:
+            raise ValueError("the batch holds an action that is not one of the actor's choices")
+        if family.mask_key:
+            found["valid"] = as_array(rollout[family.mask_key], np.bool_).reshape(rows, outputs)
+        return found | {"choice": choice, "is_masked": bool(family.mask_key)}

@@ -1,4 +1,4 @@
-"""A small network that starts with convolutions, in the same form as a `FixedChain`."""
+"""The convolutions with which a small network starts, and the wide layer that follows them."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -7,58 +7,44 @@ from typing import Any
 import numpy as np
 
 from .branches import Branch
-from .chain import FixedChain, Link, aligned, joined
+from .chain import Link, aligned
 from .convolution import Convolution
-from .dense import standardise_rows
 from .wide import WideLayer, padded
 
-_ROWS = 256  # evaluated together, so that a whole rollout's activations are never held
 
+class ImageFront:
+    """Branches side by side, and then a link. `set_weights`, `forward` and then `backward`."""
 
-class ImageChain:
-    """Branches side by side, then the first of `links` as a wide layer, and the rest as a chain."""
-
-    def __init__(self, branches: Sequence[Branch], links: Sequence[Link]) -> None:
+    def __init__(self, branches: Sequence[Branch], link: Link) -> None:
         self._stacks, column, feature = [], 0, 0
         for branch in branches:
             self._stacks.append(_Stack(branch, column, feature))
             column, feature = column + branch.sizes[0], feature + branch.sizes[-1]
-        self._wide, self._chain = WideLayer(links[0]), FixedChain(links[1:])
-        layers = [*(each for s in self._stacks for each in s.layers), self._wide, self._chain]
+        self._wide = WideLayer(link)
+        layers = [*(each for stack in self._stacks for each in stack.layers), self._wide]
         self.parameters = [p for layer in layers for p in layer.parameters]
         self._places, self.size = {}, 0
         for layer in layers:
             self._places[layer] = slice(self.size, self.size + layer.size)
             self.size += layer.size
         self._features = cache(lambda rows: padded(rows, feature))
-        self.set_weights(joined(self.parameters))
+
+    def read(self, *_: Any) -> None:
+        """Unlike a memory, it needs nothing of the rollout."""
 
     def set_weights(self, flat: np.ndarray) -> None:
         for layer, place in self._places.items():
             layer.set_weights(flat[place])
 
-    def forward(self, x: np.ndarray) -> np.ndarray:
+    def forward(self, x: np.ndarray, _frames: Any = None) -> np.ndarray:
         features = self._features(len(x))
         for stack in self._stacks:
             stack.forward(x, features)
-        return self._chain.forward(self._wide.forward(features))
+        return self._wide.forward(features)
 
-    def evaluator(self, mean: np.ndarray, gain: np.ndarray, limit: float, tail: np.ndarray) -> Any:
-        """A function from raw inputs to outputs with `tail` beside them."""
-
-        def evaluate(x: np.ndarray) -> np.ndarray:
-            if len(x) > _ROWS:
-                return np.concatenate([evaluate(x[n : n + _ROWS]) for n in range(0, len(x), _ROWS)])
-            standardise_rows(x, mean, gain, limit, scaled := np.empty_like(x))
-            outputs = self.forward(scaled)
-            return np.hstack([outputs, np.tile(tail, (len(x), 1))]) if len(tail) else outputs
-
-        return evaluate
-
-    def backward(self, d: np.ndarray, gradient: np.ndarray, to_inputs: bool = False) -> Any:
+    def backward(self, d: np.ndarray, gradient: np.ndarray) -> None:
         """Write the parameters' packed `gradient`. Nothing ever comes before the images."""
         gradients = {layer: gradient[place] for layer, place in self._places.items()}
-        d = self._chain.backward(d, gradients[self._chain], to_inputs=True)
         d = self._wide.backward(d, gradients[self._wide])
         for stack in self._stacks:
             stack.backward(d, gradients)

@@ -1,9 +1,10 @@
 """Any small actor or critic, built in or a user's own, in the one form that the kernels take."""
 
 import math
-from collections.abc import Hashable
-from dataclasses import replace
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, TypeVar
 
 import torch
 from tensordict.nn import TensorDictModule, TensorDictSequential
@@ -18,6 +19,7 @@ from ...networks.normalizer import Normalizer
 from .. import guards
 from ..check import Declined, shapes
 from ..rule import rule_of
+from ..snapshot import remembered
 from ..symbolic import Map, Rows, Unreadable, call
 from .branches import Branch, branches_of
 from .chain import LINEAR, RELU, TANH, Link
@@ -27,9 +29,11 @@ from .launch import compiled_for
 LARGEST = 256 * 256  # weights; on large minibatches, torch does as well from here on
 _WIDEST = 2**19  # weights of the layer that follows convolutions
 _ACTIVATIONS = {None: LINEAR, "tanh": TANH, "relu": RELU}
+_Made = TypeVar("_Made")
 
 
-class Layout(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Layout:
     """Entries, perhaps convolutions or a memory, one chain, and perhaps a tail beside its outputs.
 
     After `maps`, the outputs are a value, logits, or [means, log σ].
@@ -45,27 +49,40 @@ class Layout(NamedTuple):
     origin: Hashable = None  # the kinds of a user's modules
     branches: tuple[Branch, ...] = ()  # if there are convolutions
     cell: Any = None  # the class of the memory
+    _made: dict[Any, Any] = field(default_factory=dict, init=False)
+
+    def made(self, make: Callable[["Layout"], _Made]) -> _Made:
+        """`make(self)`, once. A layout lasts until something in its model is replaced."""
+        if make not in self._made:
+            self._made[make] = make(self)
+        return self._made[make]
 
     @property
     def key(self) -> Hashable:
+        return (self._key, rule_of(self.cell)) if self.cell else self._key
+
+    @cached_property
+    def _key(self) -> Hashable:
         chain = [(link.shape, len(link.weights), link.activation) for link in self.links]
         front = [weight.shape for weight, _ in self.memory] + [b.key for b in self.branches]
-        front += [self.cell, rule_of(self.cell)] if self.cell else []
         maps = [tuple(name for name, _ in each) for each in self.maps]
         family = self.family and self.family.key
-        return *front, *chain, *maps, len(self.tail), self.entries, family, self.origin
+        return *front, self.cell, *chain, *maps, len(self.tail), self.entries, family, self.origin
 
 
 def layout_of(model: Any, role: str, steps: Any) -> Layout:
     """`steps` is a TensorDict that holds the model's inputs. A built-in one needs none."""
     try:
         if type(model) in (Actor, Critic):
-            guards.require_frame(model, role)
-            family = family_of(model) if role == "actor" else None
-            return network_layout(model.network)._replace(family=family)
+            return remembered(model, _own_layout)
         return _users_layout(model, role, steps)
     except Unreadable as error:
         raise guards.declined(model, role, error.module, str(error)) from None
+
+
+def _own_layout(model: Actor | Critic) -> Layout:
+    guards.require_frame(model, "actor" if (is_actor := type(model) is Actor) else "critic")
+    return replace(network_layout(model.network), family=family_of(model) if is_actor else None)
 
 
 def network_layout(network: Network) -> Layout:
@@ -86,7 +103,7 @@ def network_layout(network: Network) -> Layout:
             raise Declined
         x = Rows((Entry("memory", (cell.hidden_size,)),), range(cell.hidden_size))
     layout = _chain_layout(layers[bool(memory) :], x)
-    return layout._replace(entries=network.entries, normalizer=normalizer, memory=memory, cell=kind)
+    return replace(layout, entries=network.entries, normalizer=normalizer, memory=memory, cell=kind)
 
 
 def _image_layout(network: Network) -> Layout:
@@ -96,7 +113,7 @@ def _image_layout(network: Network) -> Layout:
     if layout.links[0].activation == LINEAR:
         raise Declined
     normalizer = network.normalizer
-    return layout._replace(entries=network.entries, normalizer=normalizer, branches=branches)
+    return replace(layout, entries=network.entries, normalizer=normalizer, branches=branches)
 
 
 def _chain_layout(layers: list[Any], x: Rows, widest: int = LARGEST) -> Layout:
@@ -124,7 +141,7 @@ def _users_layout(model: Any, role: str, steps: Any) -> Layout:
     written = _Entries(steps)
     if role == "critic":
         _write(model, written)
-        return _joined(written[VALUE_KEY])._replace(origin=shapes(model))
+        return replace(_joined(written[VALUE_KEY]), origin=shapes(model))
     guards.require_stock_actor(model)
     _write(model._det_part, written)
     family, sampler = family_of(model), model[-1]
@@ -135,7 +152,7 @@ def _users_layout(model: Any, role: str, steps: Any) -> Layout:
         layout = _joined(written[given["loc"]], _logarithm(written[given["scale"]]))
     else:
         layout = _joined(written[given["logits"]])
-    return layout._replace(family=family, origin=shapes(model))
+    return replace(layout, family=family, origin=shapes(model))
 
 
 class _Entries(dict[Any, Rows]):

@@ -2,41 +2,63 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
 from ..symbolic import Map
-from .launch import inlined, kernel
+from .launch import inlined
+from .native import Floats, Structs, address, routine
 
 _NAMES = ("add", "times", "at_least", "at_most", "relu", "tanh", "exp", "log", "softplus", "expln")
 _ADD, _TIMES, _AT_LEAST, _AT_MOST, _RELU, _TANH, _EXP, _LOG, _SOFTPLUS, _EXPLN = range(10)
+
+
+class _Step(NamedTuple):
+    operation: int
+    constant: float
+    part: int
+    parts: int  # 0 ends the program
 
 
 class Maps:
     """One map for each equal part of a matrix's columns."""
 
     def __init__(self, maps: Sequence[Map]) -> None:
-        rows = [(part, _NAMES.index(name), c) for part, each in enumerate(maps) for name, c in each]
-        self._program, self._parts = np.array(rows, np.float64), len(maps)
+        steps = [
+            _Step(_NAMES.index(name), constant, part, len(maps))._asdict()
+            for part, each in enumerate(maps)
+            for name, constant in each
+        ]
+        self._program, self._length = Structs(_Step, *steps, {}), len(steps)
 
-    def __call__(self, values: np.ndarray) -> np.ndarray:
-        """In place. It returns the slope of each new value in the old."""
-        _run(self._program, self._parts, values, slopes := np.empty_like(values))
-        return slopes
+    def __len__(self) -> int:
+        return self._length
+
+    def fields(self) -> dict[str, int]:
+        """Those of a `Learner`."""
+        return {"maps": apply.address, "program": self._program.address}
+
+    def __call__(self, values: np.ndarray) -> None:
+        slopes, (rows, size) = np.empty_like(values), values.shape
+        apply(self._program.address, rows, address(values), address(slopes), size, size)
 
 
-@kernel
-def _run(program: Any, parts: int, values: Any, slopes: Any) -> None:
-    width = values.shape[1] // parts
-    for n in range(len(values)):
-        for j in range(values.shape[1]):
-            value, slope = np.float64(values[n, j]), 1.0
-            for step in range(len(program)):
-                if program[step, 0] == j // width:
-                    value, factor = _apply(int(program[step, 1]), value, program[step, 2])
+@routine
+def apply(
+    program: Annotated[Any, _Step], rows: int, values: Floats, slopes: Floats, down: int, size: int
+) -> None:
+    """In place. It also writes the slope of each new value in the old."""
+    for n in range(rows):
+        for j in range(size):
+            value, slope, index = np.float64(values[n * down + j]), 1.0, 0
+            while program[index].parts:
+                operation, constant, part, parts = program[index]
+                if part == j * parts // size:
+                    value, factor = _apply(operation, value, constant)
                     slope *= factor
-            values[n, j], slopes[n, j] = value, slope
+                index += 1
+            values[n * down + j], slopes[n * down + j] = value, slope
 
 
 @inlined

@@ -12,10 +12,11 @@ from ...networks.modules import Critic
 from ...networks.network import Network
 from ..check import Declined, FastPath, random_steps, randomised
 from ..guards import alteration, require_plain_torch
+from ..snapshot import remembered
 from ..symbolic import Unreadable
-from .dense import fast_tanh
+from .dense import write_tanh
 from .flat import as_array, evaluator, input_rows
-from .launch import compiled_for, kernel
+from .launch import compiled_for
 from .layout import layout_of, network_layout
 
 _FEWEST_ROWS = 512  # below this, packing the weights costs more than the kernel saves
@@ -30,7 +31,7 @@ class ChainOutputs(FastPath):
             raise Declined
         require_plain_torch(x.device)
         try:
-            layout = network_layout(network)
+            layout = remembered(network, network_layout)
         except Unreadable:
             raise Declined from None  # the update says why
         if layout.memory:
@@ -104,16 +105,10 @@ class CompiledTanh(FastPath):
 class _Tanh(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
-        _tanh(as_array(x).ravel(), (y := x.new_empty(x.shape)).numpy().ravel())
+        write_tanh(as_array(x).ravel(), (y := x.new_empty(x.shape)).numpy().ravel())
         ctx.save_for_backward(y)
         return y
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> Tensor:
         return torch.ops.aten.tanh_backward(*cotangents, *ctx.saved_tensors)
-
-
-@kernel
-def _tanh(values: Any, out: Any) -> None:
-    for index in range(len(values)):
-        out[index] = fast_tanh(values[index])

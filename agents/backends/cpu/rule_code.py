@@ -17,7 +17,8 @@ from numba.core.registry import cpu_target
 
 from ..rule import Rule, Term, evaluate, symbols, term
 from .dense import TANH_LIMIT, tanh_ratio
-from .simd import FLOATS, LANES, first_lanes, load_lanes, repeated, store_lanes, typed_intrinsic
+from .launch import typed_intrinsic
+from .simd import FLOATS, LANES, first_lanes, load_lanes, repeated, store_lanes
 
 _INDEX, _POINTER = ir.IntType(64), ir.FloatType().as_pointer()
 _INSTRUCTIONS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv"}

@@ -1,18 +1,20 @@
 """A vector of 16 floats for Numba, so that a kernel can keep its sums in registers.
 
 LLVM splits the vector to suit the processor: one AVX-512 register, two AVX2 or four NEON ones.
-An `offset` counts floats from the start of an array's data, and is not bounds-checked.
+An `offset` counts floats from a pointer or the start of an array's data, and is not bounds-checked.
 """
 
 # pyright: reportArgumentType=false, reportOptionalMemberAccess=false
-from collections.abc import Callable
+import operator
 from functools import partial
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, register_model
+from numba.extending import lower_builtin, models, register_model, type_callable
+
+from .launch import typed_intrinsic
 
 LANES = 16
 FLOATS = ir.VectorType(ir.FloatType(), LANES)
@@ -34,14 +36,35 @@ class _VectorModel(models.PrimitiveModel):
 _vector = _VectorType()
 
 
-def typed_intrinsic(definition: Callable[..., Any]) -> Any:
-    """Numba drops the first argument of an intrinsic, which a type checker can't know."""
-    return intrinsic(definition)
-
-
 def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    data = context.make_array(signature.args[0])(context, builder, args[0]).data
+    kind, data = signature.args[0], args[0]
+    if isinstance(kind, types.Array):
+        data = context.make_array(kind)(context, builder, data).data
     return builder.gep(data, [args[1]])
+
+
+def _vectors(context: Any, builder: Any, signature: Any, args: Any) -> list[Any]:
+    """The arguments, with any plain number in every lane."""
+    return [
+        value
+        if kind == _vector
+        else repeated(builder, context.cast(builder, value, kind, types.float32), FLOATS)
+        for kind, value in zip(signature.args, args, strict=True)
+    ]
+
+
+def _define(function: Any, instruction: str) -> None:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        operands = _vectors(context, builder, signature, args)
+        return getattr(builder, instruction)(*operands, flags=("contract",))
+
+    type_callable(function)(lambda _: lambda a, b: _vector if _vector in (a, b) else None)
+    for kinds in (_vector, _vector), (_vector, types.Number), (types.Number, _vector):
+        lower_builtin(function, *kinds)(emit)
+
+
+for _name, _instruction in {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv"}.items():
+    _define(getattr(operator, _name), _instruction)
 
 
 def repeated(builder: Any, value: Any, vector_type: Any) -> Any:
@@ -57,6 +80,10 @@ def _call(builder: Any, name: str, result: Any, args: list[Any], **options: Any)
     signature = ir.FunctionType(result, [arg.type for arg in args])
     function = cgutils.get_or_insert_function(builder.module, signature, name)
     return builder.call(function, args, **options)
+
+
+def fused(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    return _call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, [a, b, c])
 
 
 def first_lanes(builder: Any, count: Any) -> Any:
@@ -129,9 +156,20 @@ def multiply_add(_typing: Any, a: Any, b: Any, c: Any) -> Any:
     """a * b + c."""
 
     def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
-        return _call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, list(args))
+        return fused(builder, *args)
 
     return _vector(_vector, _vector, _vector), emit
+
+
+@typed_intrinsic
+def where_below(_typing: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
+    """`then` in the lanes where a < b. Any of them may be a plain number."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        a, b, *choices = _vectors(context, builder, signature, args)
+        return builder.select(builder.fcmp_ordered("<", a, b), *choices)
+
+    return _vector(a, b, then, otherwise), emit
 
 
 @typed_intrinsic
@@ -172,10 +210,9 @@ def transpose_8x8(
 ) -> Any:
     """Copy the block of `source` at offset `start` to `target` at offset `to`, transposed."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
         def floats(first_arg: int, row: int, column: int, count: int) -> Any:
-            array, offset, step = args[first_arg : first_arg + 3]
-            data = context.make_array(signature.args[first_arg])(context, builder, array).data
+            data, offset, step = args[first_arg : first_arg + 3]
             within = builder.add(builder.mul(step, step.type(row)), step.type(column))
             address = builder.gep(data, [builder.add(offset, within)])
             return builder.bitcast(address, ir.VectorType(ir.FloatType(), count).as_pointer())

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...masks.sparse_products import Matrix
 from ..check import Declined, FastPath
+from ..threads import kernel_threads
 from .launch import compiled_for
 from .simd import LANES
 from .sparse_kernels import BLOCK, IDENTITY, WIDE, put, sweep, take
@@ -72,7 +73,7 @@ class CompiledMatrix(Matrix):
             is_tiled,
             (rows, features, width),
             activation,
-            empty(torch.get_num_threads(), room).numpy(),
+            empty(kernel_threads(), room).numpy(),
         )
 
     def _sorted(self, values: Tensor) -> np.ndarray:

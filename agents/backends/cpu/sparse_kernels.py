@@ -9,10 +9,9 @@ Arrays are flat, and nothing here checks a shape or an index.
 from typing import Any
 
 import numpy as np
-from numba import prange
 from numpy import float32 as f32
 
-from .dense import fast_tanh
+from .dense import write_tanh
 from .launch import Threaded, inlined, kernel, share
 from .simd import LANES, load, load_splat, multiply_add, splat, store, sum_lanes, transpose_16x16
 
@@ -24,31 +23,17 @@ _AHEAD = 4096  # floats
 
 @Threaded
 def sweep(
-    parts: int, matrix: Any, operands: Any, is_tiled: Any, sizes: Any, activation: int, scratch: Any
-) -> None:
+    part: int, parts: int, matrix: Any, operands: Any, is_tiled: Any, sizes: Any, activation: int,
+    rooms: Any,
+) -> None:  # fmt: skip
     """`out = activation(x Aᵀ + bias)`, or with a `partner` the pass backward through Aᵀ.
 
     Then `out` is x Aᵀ times the activation's slope where it gave `partner`. `sums` gains the
     entries of partnerᵀ x at the edges, and `totals` the sums of x. `out` and `totals` may be empty.
     """
-    for part in prange(parts):
-        _sweep(np.intp(part), parts, matrix, operands, is_tiled, sizes, activation, scratch[part])
-
-
-@kernel
-def _sweep(
-    part: int,
-    parts: int,
-    matrix: Any,
-    operands: Any,
-    is_tiled: Any,
-    sizes: Any,
-    activation: int,
-    scratch: Any,
-) -> None:
     starts, columns, values, bias, sums, totals = matrix
     (x, partner, out), (samples, features, width) = operands, sizes
-    height, room = len(starts) - 1, BLOCK * width
+    height, room, scratch = len(starts) - 1, BLOCK * width, rooms[part]
     tiles, padded = -(-samples // width), -(-height // LANES) * LANES
     for index in range(tiles):
         if len(partner):  # threads split the rows, never the batch, so each sum has one order
@@ -177,8 +162,7 @@ def _activate(activation: int, values: Any) -> None:
         for i in range(len(values)):
             values[i] = f32(0) if values[i] < 0 else values[i]
     elif activation == TANH:
-        for i in range(len(values)):
-            values[i] = fast_tanh(values[i])
+        write_tanh(values, values)
 
 
 @kernel

@@ -27,12 +27,13 @@ class ArrayStepper:
 
     @torch.no_grad()
     def __init__(self, actor: Any, layout: Layout) -> None:
-        self._actor, self._entries, self._scaling = actor, layout.entries, scaling(layout)
+        self._actor, self._entries = actor, layout.entries
+        self._scaling: Any = scaling(layout) if layout.memory else None
         self._family: Any = layout.family
         self._shape, first = joined_shape(layout.entries), layout.entries[0]
         self._only_key = first.key if first.shape == self._shape and not first.choices else None
         weights = [w if mask is None else torch.where(mask, w, 0.0) for w, mask in layout.memory]
-        self._layers = memory_layers(layout, weights)
+        self._layers = memory_layers(layout.cell, weights)
         self._state_keys = list(actor.network.state_shapes) if weights else []
         self._evaluate = evaluator(layout)
         self._noise, self._steppers = cache(_noise), cache(_stepper)

@@ -7,7 +7,6 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from numba import prange
 from numpy import float32 as f32
 
 from .chain import TANH, Link, aligned
@@ -30,7 +29,7 @@ def padded(rows: int, columns: int) -> np.ndarray:
 
 
 class WideLayer:
-    """It is used as a `FixedChain` is, but its inputs and their gradient are `padded`.
+    """It is used as an `ImageFront` is, but its inputs and their gradient are `padded`.
 
     Its activation must be tanh or ReLU.
     """
@@ -86,11 +85,10 @@ def _copy_active(source: Any, active: Any, out: Any) -> None:
 
 
 @Threaded
-def _multiply(parts: int, start: Any, a: Any, b: Any, bits: Any, out: Any) -> None:
-    for part in prange(parts):
-        first, stop = share(len(a), 1, np.intp(part), parts)
-        for low in range(first, stop, _BLOCK):
-            _multiply_rows(start, a, b, bits, out, low, min(low + _BLOCK, stop))
+def _multiply(part: int, parts: int, start: Any, a: Any, b: Any, bits: Any, out: Any) -> None:
+    first, stop = share(len(a), 1, part, parts)
+    for low in range(first, stop, _BLOCK):
+        _multiply_rows(start, a, b, bits, out, low, min(low + _BLOCK, stop))
 
 
 @kernel

@@ -18,8 +18,10 @@ BACKENDS = {True: Backend(), False: Backend(is_eager=True)}
 @pytest.fixture
 def stored(monkeypatch):
     """The agents that the compiled epochs have served."""
-    agents, start = [], epochs._Epochs._adam
-    monkeypatch.setattr(epochs._Epochs, "_adam", lambda e: agents.append(e._agent) or start(e))
+    agents, start = [], epochs._Epochs._start
+    monkeypatch.setattr(
+        epochs._Epochs, "_start", lambda e, *rest: agents.append(e._agent) or start(e, *rest)
+    )
     return agents
 
 

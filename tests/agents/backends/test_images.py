@@ -15,6 +15,7 @@ from sparsefly.agents.backends import Backend
 from sparsefly.agents.backends.check import Declined, randomised
 from sparsefly.agents.backends.cpu import convolution, epochs, flat, wide
 from sparsefly.agents.backends.cpu.chain import joined
+from sparsefly.agents.backends.cpu.images import ImageFront
 from sparsefly.agents.backends.cpu.layout import layout_of
 from sparsefly.envs import make_env
 from sparsefly.training import Trainer
@@ -68,17 +69,20 @@ def test_outputs_and_gradients_are_those_of_autograd(name, threads, request):
     sees, options = NETWORKS[name]
     actor = randomised(make_actor(env_of(sees), **options))  # also under the masks
     layout, exact = layout_of(actor, "actor", None), copy.deepcopy(actor.network).double()
-    network = flat.FlatNetwork(actor, layout)
-    network.share(weights := joined(network.parameters), gradient := np.empty_like(weights))
+    front = ImageFront(layout.branches, layout.links[0])
+    front.set_weights(weights := joined(front.parameters))
+    layers = list(exact.layers)
+    last = [n for n, layer in enumerate(layers) if isinstance(layer, torch.nn.Linear)][0] + 2
+    hidden = torch.nn.Sequential(*layers[:last])
     for rows in (1, 301, 17):
-        x, d = 50 * torch.rand(rows, *exact.observation_shape), torch.randn(rows, 3)
-        wanted = exact(x.double()[None])[0][0]
+        x = 50 * torch.rand(rows, *exact.observation_shape)
         close = partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-4)
-        close(flat.evaluator(layout)(x.flatten(1).numpy()), wanted.detach())
+        close(flat.evaluator(layout)(x.flatten(1).numpy()), exact(x.double()[None])[0][0].detach())
         scaled = x if exact.normalizer is None else actor.network.normalizer(x)
-        close(network.forward(scaled.flatten(1).numpy(), np.arange(rows)), wanted.detach())
-        network.backward(d.numpy())
-        close(gradient, joined(torch.autograd.grad(wanted, [*exact.parameters()], d.double())))
+        wanted = hidden(scaled.double())
+        close(front.forward(scaled.flatten(1).numpy()), wanted.detach())
+        front.backward((d := torch.randn(wanted.shape)).numpy(), gradient := np.empty_like(weights))
+        close(gradient, joined(torch.autograd.grad(wanted, [*hidden.parameters()], d.double())))
 
 
 def test_a_nan_is_not_skipped_as_a_zero():

@@ -11,7 +11,8 @@ from toys import Toy, networks
 from sparsefly.agents import make_actor
 from sparsefly.agents.backends import Backend
 from sparsefly.agents.backends.check import random_steps
-from sparsefly.agents.backends.cpu import dense
+from sparsefly.agents.backends.cpu import dense, gemm
+from sparsefly.agents.backends.cpu.launch import kernel
 from sparsefly.agents.backends.linearization import LinearizedFisher
 from sparsefly.agents.natural.fisher import policy_fisher
 from sparsefly.agents.networks.cells import CELLS
@@ -25,19 +26,24 @@ NETWORKS = [
 ]
 
 
-@given(st.integers(1, 110), st.integers(1, 40), st.integers(1, 40))
+@kernel
+def multiply(start, a, b, out):
+    gemm.multiply(start, a, b, out)
+
+
+@given(st.integers(1, 110), st.integers(1, 40), st.integers(1, 150))
 def test_compiled_products_equal_float64(rows, inputs, outputs):
     x, w, b, d = map(torch.randn, [(rows, inputs), (inputs, outputs), (outputs,), (rows, outputs)])
     exact = x.double() @ w.double()
     for start, wanted in ((d[:0], exact), (b[None], exact + b), (d, exact + d)):
-        dense.multiply(start.numpy(), x.numpy(), w.numpy(), (found := torch.empty_like(d)).numpy())
+        multiply(start.numpy(), x.numpy(), w.numpy(), (found := torch.empty_like(d)).numpy())
         torch.testing.assert_close(found.double(), wanted, atol=1e-4, rtol=1e-5)
 
 
 def test_compiled_tanh_is_accurate_and_passes_nan():
     x = torch.cat([torch.linspace(-20, 20, 40001), torch.tensor([torch.inf, torch.nan])])
-    found = torch.tensor(list(map(dense.fast_tanh, x.numpy())), dtype=torch.float64)
-    torch.testing.assert_close(found, x.double().tanh(), atol=4e-7, rtol=0, equal_nan=True)
+    dense.write_tanh(x.numpy(), (found := torch.empty_like(x)).numpy())
+    torch.testing.assert_close(found.double(), x.double().tanh(), atol=4e-7, rtol=0, equal_nan=True)
 
 
 def problem(options):

@@ -1,0 +1,205 @@
+"""Gradient steps on chains, up to a whole epoch in one call. `gradient_step` is the plain form.
+
+A block goes forwards, through its loss and backwards while it is in the cache. Pieces are dealt out
+in order, so with two threads one has the actor and the other the critic, and they share no weight.
+"""
+
+import math
+from typing import Annotated, Any, NamedTuple
+
+from numpy import float32 as f32
+
+from .chain import MOST_PIECES, ROWS_PER_PIECE, Chains, backward, forward, pack
+from .clipped import STATISTICS, SamplesPointer
+from .dense import BLOCK_ROWS, copy
+from .gemm import TILE_ROWS
+from .launch import in_parallel, inlined, share
+from .native import Doubles, Floats, Ints, call, linked
+from .simd import LANES, load, store
+
+RECORD = 8  # doubles, which fill a cache line: the statistics, and then the gradient's norm
+KL, NORM = STATISTICS.index("kl"), len(STATISTICS)
+
+
+class Learner(NamedTuple):
+    """A network's last chain, and its loss."""
+
+    chain: Chains
+    x: Floats  # a row for each frame of the rollout or, behind other layers, of the minibatch
+    has_front: int
+    dx: Floats  # for those layers
+    tail: Floats
+    tail_size: int
+    maps: int  # the address of `maps.apply`, or 0
+    program: int
+    loss: int  # the address of one of `clipped`
+    is_policy: int
+    # The network's part of the flat arrays, and where in it the chain starts. The tail is last.
+    start: int
+    chain_start: int
+    stop: int
+    blocks: Floats  # three for each part
+    sums: Floats  # a row for each piece
+    sums_down: int
+    records: Doubles  # the same
+
+
+class Descent(NamedTuple):
+    learners: Annotated[Any, Learner]
+    count: int
+    samples: SamplesPointer
+    weights: Floats
+    gradient: Floats
+    mean: Floats
+    square: Floats
+    rate: float
+    beta1: float
+    beta2: float
+    eps: float
+    decay: float
+    max_norm: float
+    parts: int
+    threads: int
+
+
+Descents = Annotated[Any, Descent]
+
+
+@inlined
+def _pieces(rows: int) -> int:
+    return min(-(-rows // ROWS_PER_PIECE), MOST_PIECES)
+
+
+@linked
+def _piece(descents: Descents, job: int, part: int, frames: Ints, rows: int, total: float) -> None:
+    pieces = _pieces(rows)
+    learner, piece = descents[0].learners[job // pieces], job % pieces
+    chain = learner.chain[0]
+    width, inputs, last = chain.width, chain.layers[0].inputs, chain.layers[chain.depth - 1]
+    block = learner.blocks + 3 * part * BLOCK_ROWS * width
+    flowing, slopes = block + BLOCK_ROWS * width, block + 2 * BLOCK_ROWS * width
+    outputs, d_outputs = block + last.column, flowing + last.column
+    sums, record = learner.sums + piece * learner.sums_down, learner.records + piece * RECORD
+    d_tail, size = sums + chain.size, last.outputs + learner.tail_size
+    for i in range(RECORD):
+        record[i] = 0
+    first, stop = share(rows, TILE_ROWS, piece, pieces)
+    for low in range(first, stop, BLOCK_ROWS):
+        count = min(BLOCK_ROWS, stop - low)
+        for n in range(count):
+            row = low + n if learner.has_front else frames[low + n]
+            copy(learner.x + row * inputs, block + n * width, inputs)
+        forward(learner.chain, block, count)
+        for n in range(count if learner.tail_size else 0):
+            copy(learner.tail, outputs + (n * width + last.outputs), learner.tail_size)
+        if learner.maps:
+            call(learner.maps, (learner.program, count, outputs, slopes, width, size))
+        minibatch = descents[0].samples, frames + low, count, total if learner.is_policy else rows
+        call(learner.loss, (*minibatch, outputs, d_outputs, width, size, record))
+        for n in range(count if learner.maps else 0):
+            for j in range(0, size, LANES):
+                at = n * width + j
+                store(d_outputs, at, LANES, load(d_outputs, at, LANES) * load(slopes, at, LANES))
+        for j in range(learner.tail_size):
+            found = d_tail[j] if low > first else f32(0)
+            for n in range(count):
+                found += d_outputs[n * width + last.outputs + j]
+            d_tail[j] = found
+        backward(learner.chain, block, flowing, count, sums, low - first, learner.has_front)
+        for n in range(count if learner.has_front else 0):
+            copy(flowing + n * width, learner.dx + (low + n) * inputs, inputs)
+
+
+@inlined
+def _some_pieces(
+    part: int, parts: int, descents: Descents, frames: Ints, rows: int, total: float
+) -> None:
+    jobs = descents[0].count * _pieces(rows)
+    for job in range(jobs * part // parts, jobs * (part + 1) // parts):
+        _piece(descents, job, part, frames, rows, total)
+
+
+@linked
+def find_gradients(descents: Descents, frames: Ints, rows: int, record: Doubles) -> None:
+    """Those of one minibatch, piece by piece. Its statistics are added to `record`."""
+    descent, total = descents[0], 0.0
+    if descent.learners[0].is_policy:
+        weight = descent.samples[0].weight
+        for n in range(rows):
+            total += weight[frames[n]]
+    given = descents, frames, rows, max(total, 1.0)
+    in_parallel(_some_pieces, descent.parts, descent.threads, given)
+    for index in range(descent.count):
+        for at in range(0, _pieces(rows) * RECORD, RECORD):
+            for i in range(NORM):
+                record[i] += descent.learners[index].records[at + i]
+
+
+@inlined
+def _sum_pieces(part: int, parts: int, descents: Descents, pieces: int) -> None:
+    """Write each network's gradient, and keep its squared norm."""
+    descent = descents[0]
+    for index in range(part, descent.count, parts):
+        learner = descent.learners[index]
+        chain, gradient = learner.chain[0], descent.gradient + learner.chain_start
+        size = learner.stop - learner.chain_start
+        for at in range(0, size, LANES):
+            total = load(learner.sums, at, LANES)
+            for piece in range(1, pieces):
+                total = total + load(learner.sums, piece * learner.sums_down + at, LANES)
+            store(gradient, at, size - at, total)
+        for i in range(chain.size):
+            value = gradient[i]
+            gradient[i] = value if chain.active[i] else f32(0)
+        squares, gradient = f32(0), descent.gradient + learner.start
+        for i in range(learner.stop - learner.start):
+            squares += gradient[i] * gradient[i]
+        learner.records[NORM] = squares
+
+
+@inlined
+def _adam(part: int, parts: int, descents: Descents, step: float, scale: float) -> None:
+    """Step number `step` of AdamW (Loshchilov and Hutter 2019), counted from 1."""
+    d = descents[0]
+    size, gain = f32(d.rate / (1 - d.beta1**step)), f32(1 / math.sqrt(1 - d.beta2**step))
+    kept, floor, factor = f32(1 - d.rate * d.decay), f32(d.eps), f32(scale)
+    new1, old2, new2 = f32(1 - d.beta1), f32(d.beta2), f32(1 - d.beta2)
+    for index in range(part, d.count, parts):
+        learner = d.learners[index]
+        for i in range(learner.start, learner.stop):
+            gradient = d.gradient[i] * factor if scale else f32(0)
+            mean = d.mean[i] + new1 * (gradient - d.mean[i])
+            square = old2 * d.square[i] + new2 * gradient * gradient
+            d.weights[i] = kept * d.weights[i] - size * mean / (math.sqrt(square) * gain + floor)
+            d.gradient[i], d.mean[i], d.square[i] = gradient, mean, square
+        pack(learner.chain, d.weights + learner.chain_start)
+
+
+@linked
+def take_step(descents: Descents, rows: int, step: float, record: Doubles) -> None:
+    """Clip the gradient, or clear it if it is not finite. Its old norm joins `record`."""
+    descent, squares = descents[0], 0.0
+    parts = min(descent.parts, descent.count)
+    in_parallel(_sum_pieces, parts, descent.threads, (descents, _pieces(rows)))
+    for index in range(descent.count):
+        squares += descent.learners[index].records[NORM]
+    record[NORM] = norm = math.sqrt(squares)
+    scale = min(descent.max_norm / (norm + 1e-6), 1.0) if norm < math.inf else 0.0
+    in_parallel(_adam, parts, descent.threads, (descents, step, scale))
+
+
+@linked
+def run_epoch(
+    descents: Descents, order: Ints, ends: Ints, count: int, earlier: int, step: float,
+    max_kl: float, records: Doubles,
+) -> int:  # fmt: skip
+    """The number of steps taken. The update has had `earlier` ones, and Adam `step` in all."""
+    start = 0
+    for taken in range(count):
+        rows, record = ends[taken] - start, records + taken * RECORD
+        find_gradients(descents, order + start, rows, record)
+        if earlier + taken and record[KL] > max_kl:
+            return taken
+        take_step(descents, rows, step + taken + 1, record)
+        start = ends[taken]
+    return count
