@@ -1,7 +1,7 @@
 """Training speed against another process, a lap each in turn, with start-up and compiling left out.
 
-python benchmarks/races.py F C G --rejax ../rejax/bin/python    # see rejax_peer.py; add --curves
-python benchmarks/races.py E memory --checkout ../release       # git worktree add ../release e652a40
+python benchmarks/races.py F C G --rejax ../rejax/bin/python  # see rejax_peer.py; add --curves
+python benchmarks/races.py E memory --checkout ../release     # a worktree of e652a40
 python benchmarks/races.py C G E --threads 2 --against-threads 1
 """
 
@@ -21,6 +21,7 @@ from workloads import WORKLOADS, multiply_adds
 PACKAGES = ("agents", "collectors", "configs", "envs", "training")
 HERE = Path(__file__).parent
 PAUSE = 0.02  # lets the other process's threads stop spinning
+SETTLING = 0.7  # seconds
 FRAMES_A_LAP = 32_768  # at least, so that Rejax's one call covers many small iterations
 SEEDS = (50, 51, 52)
 
@@ -39,13 +40,16 @@ def serve() -> None:
             torch.manual_seed(request["seed"])
             trainer = trainer_for(load := Workload(**request["load"]), seed=request["seed"])
             iterations = trainer.iterate(1e12)
+        # The other side's lap has looked like a busy core, for which this one gave up a thread.
+        settled = time.perf_counter() + SETTLING * (request["threads"] > 1 and not request["score"])
+        while time.perf_counter() < settled:
+            next(iterations)
         latest, started = line, time.perf_counter()
         for _ in range(request["iterations"]):
             next(iterations)
         seconds = time.perf_counter() - started
-        print(
-            sampled_return(trainer.agent.actor, load) if request["score"] else seconds, flush=True
-        )
+        result = sampled_return(trainer.agent.actor, load) if request["score"] else seconds
+        print(result, flush=True)
 
 
 class Side:

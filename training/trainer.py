@@ -5,7 +5,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,12 +18,14 @@ from torchrl.envs import EnvBase
 from ..agents import seam
 from ..agents.algorithms.agent import Agent, Metrics
 from ..agents.backends import Backend
+from ..agents.backends.threads import Governor
 from ..agents.checks import Count, Positive, checked
 from ..agents.masks.census import Census, count_weights
 from ..agents.schedules import Importance, Schedule, UnitPruning
 from ..collectors import make_collector
 from ..collectors.base import find_shortcut
 from ..envs import backend as env_backend
+from ..envs.base import BatchedEnv
 from ..envs.fly import FlyEnv
 from ..envs.registry import MadeEnv
 from .episodes import EpisodeTracker, Finished, check_finite, env_name, out_of_reach
@@ -88,7 +90,10 @@ class Trainer:
         """The settings that bear on what is collected."""
         if collector in ("multi_sync", "ray"):
             self.collection["workers"] = workers
-        self._backend = Backend(is_eager=backend == "eager")
+        self._backend, self._governing = Backend(is_eager=backend == "eager"), nullcontext
+        if agent.device.type == "cpu" and "workers" not in self.collection:  # they'd seem a load
+            is_ours = isinstance(env, BatchedEnv)  # another env may need torch's threads
+            self._governing = Governor(agent.parameters() if is_ours else None).governing
         with serving(self._backend):
             for schedule in self.schedules:
                 schedule.prepare(agent)
@@ -150,7 +155,7 @@ class Trainer:
         An env that is neither from `make_env` nor given as a function has to be used itself, and
         its training episodes then restart.
         """
-        with serving(self._backend):
+        with serving(self._backend), self._governing():
             if isinstance(self.env, MadeEnv):
                 return evaluate(self.agent.actor, self.env, episodes=episodes, seed=seed)
             with keeping_generators():
@@ -229,7 +234,7 @@ class Trainer:
     def _iterate(self, total_frames: float) -> Iterator[Stats]:
         try:
             while self.frames < total_frames:
-                with serving(self._backend):
+                with serving(self._backend), self._governing():
                     stats = self._iteration(total_frames)
                 yield stats
         finally:

@@ -2,12 +2,12 @@
 
 Threads meet thousands of times a second, so one that shares its core holds up all the others.
 Kernels give the same result on any number of threads, and take only the cores that are free.
-Torch's sums depend on its number of threads, so beside the kernels it always gets one.
+Torch's sums depend on its number of threads, so that never follows the load.
 """
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
@@ -15,35 +15,17 @@ from typing import NamedTuple
 import joblib
 import psutil
 import torch
+from torch import Tensor
 
 _WINDOW = 0.25  # seconds; the system counts in hundredths
 _NOISE = 0.3  # of a core, that others may take from one which still counts as free
+_SMALL = 128 * 128  # weights in a layer, up to which torch gains little from a second thread
 
-
-class _Team(NamedTuple):
-    kernels: int
-    torch: int  # before it was held to one
-
-
-_team: ContextVar[_Team | None] = ContextVar("team", default=None)
+_team: ContextVar[int | None] = ContextVar("team", default=None)
 
 
 def kernel_threads() -> int:
-    team = _team.get()
-    return torch.get_num_threads() if team is None else team.kernels
-
-
-@contextmanager
-def torch_threads() -> Iterator[None]:
-    """Gives torch its threads back, for a stage that no kernel serves."""
-    team, held = _team.get(), torch.get_num_threads()
-    token = _team.set(None)
-    torch.set_num_threads(held if team is None else team.torch)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(held)
-        _team.reset(token)
+    return _team.get() or torch.get_num_threads()
 
 
 class Reading(NamedTuple):
@@ -65,7 +47,9 @@ def read_load() -> Reading:
 class Governor:
     """Follows the machine's load. It starts at one thread, which is never far wrong."""
 
-    def __init__(self) -> None:
+    def __init__(self, parameters: Iterable[Tensor] | None) -> None:
+        """Torch is held to one thread if all that it computes is on `parameters`, and small."""
+        self._holds_torch = parameters is not None and all(p.numel() <= _SMALL for p in parameters)
         self._free, self._quota, self._last = 1, joblib.cpu_count(), read_load()
 
     def free_cores(self) -> int:
@@ -82,10 +66,12 @@ class Governor:
         if (most := torch.get_num_threads()) == 1:
             yield
             return
-        token = _team.set(_Team(min(most, self.free_cores()), most))
-        torch.set_num_threads(1)
+        token = _team.set(min(most, self.free_cores()))
+        if self._holds_torch:
+            torch.set_num_threads(1)
         try:
             yield
         finally:
-            torch.set_num_threads(most)
+            if self._holds_torch:
+                torch.set_num_threads(most)
             _team.reset(token)

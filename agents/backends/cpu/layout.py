@@ -82,7 +82,8 @@ def layout_of(model: Any, role: str, steps: Any) -> Layout:
 
 def _own_layout(model: Actor | Critic) -> Layout:
     guards.require_frame(model, "actor" if (is_actor := type(model) is Actor) else "critic")
-    return replace(network_layout(model.network), family=family_of(model) if is_actor else None)
+    family = family_of(model) if is_actor else None
+    return replace(network_layout(model.network), family=family)
 
 
 def network_layout(network: Network) -> Layout:

@@ -12,13 +12,14 @@ from toys import Toy, networks, snapshot
 from sparsefly.agents import PPO, TRPO, make_actor, make_critic, set_execution
 from sparsefly.agents.backends import Backend, choice, linearization
 from sparsefly.agents.backends.cpu import (
-    adam,
     cell_loops,
     chain,
-    clipped,
+    descent,
+    learner,
     outputs,
     sparse,
     stepping,
+    workspace,
 )
 from sparsefly.agents.seam import using
 from sparsefly.training import Trainer
@@ -49,13 +50,9 @@ def scaled(function, place, factor=1.01):
 
 
 FAULTS = {
-    "adam": (adam, "adam_step", 1, PPO, {}, "PPO's update"),
-    "clipping": (adam, "clip_norm", 0, TRPO, {}, "Fitting the critic"),
-    "gaussian loss": (clipped, "_gaussian", -2, PPO, {}, "PPO's update"),
-    "categorical loss": (clipped, "_categorical", -1, PPO, {"discrete": True}, "PPO's update"),
-    "forward": (chain, "_forward", -1, PPO, {}, "PPO's update"),
-    "backward": (chain, "_sum_active", -1, PPO, {}, "PPO's update"),
-    "outputs": (chain, "_evaluate", 1, PPO, {}, "A network"),
+    "outputs": (chain.Evaluator, "__call__", None, PPO, {}, "A network"),
+    "inputs": (learner, "standardise_rows", -1, PPO, {}, "PPO's update"),
+    "critic's inputs": (learner, "standardise_rows", -1, TRPO, {}, "Fitting the critic"),
     "sampling": (stepping, "_gaussian_actions", -1, PPO, {}, "Acting"),
     "cell": (cell_loops, "forward", -2, PPO, {"memory": "lstm"}, "The memory"),
     "cell gradients": (cell_loops, "gradients", -1, PPO, {"memory": "lstm"}, "PPO's update"),
@@ -63,6 +60,24 @@ FAULTS = {
     "fisher": (linearization._Activation, "vjp", None, TRPO, {}, "The Fisher"),
     "sparse": (sparse, "take", -1, PPO, {"execution": "sparse"}, "The sparse"),
 }
+
+
+@pytest.mark.parametrize(
+    ("field", "algorithm", "discrete"),
+    [
+        *((name, PPO, False) for name in ("rate", "beta1", "advantage", "value_weight")),
+        *((name, PPO, True) for name in ("old_log_prob", "clip", "entropy_weight")),
+        ("value_target", TRPO, False),
+    ],
+)
+def test_an_epoch_with_one_number_a_little_off_steps_aside(field, algorithm, discrete, monkeypatch):
+    def wrong(self, index=0, /, **fields):
+        right(self, index, **{k: v * 1.02 if k == field else v for k, v in fields.items()})
+
+    right = workspace.Structs.set
+    monkeypatch.setattr(workspace.Structs, "set", wrong)
+    (note,) = train(algorithm, discrete=discrete).backend_notes
+    assert "failed its self-check" in note
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -90,13 +105,13 @@ def test_a_wide_network_gets_a_tanh_that_is_right_or_none(monkeypatch):
     weight, sound, faulty = network.layers[0].weight, Backend(), Backend()
     torch.testing.assert_close(derivatives(sound), derivatives(Backend(is_eager=True)))
     assert sound.name(x.device) == "numba"
-    monkeypatch.setattr(outputs, "_tanh", scaled(outputs._tanh, -1))
+    monkeypatch.setattr(outputs, "write_tanh", scaled(outputs.write_tanh, -1))
     derivatives(faulty)
     assert "failed its self-check" in faulty.notes[0]
 
 
 def test_a_kernel_that_raises_steps_aside(monkeypatch):
-    monkeypatch.setattr(adam, "adam_step", lambda *_: 1 / 0)
+    monkeypatch.setattr(descent, "run_epoch", lambda *_: 1 / 0)
     assert "self-check raised ZeroDivisionError" in train(PPO).backend_notes[0]
 
 
@@ -180,12 +195,9 @@ def test_a_default_run_goes_on_where_numba_cannot_be_loaded(tmp_path):
     assert (tmp_path / "imported").exists()
 
 
-def test_a_kernel_that_forgets_earlier_steps_or_later_rows_steps_aside(monkeypatch):
-    step, total = adam.adam_step, chain._sum_active
-    with monkeypatch.context() as patch:
-        patch.setattr(chain, "_sum_active", lambda sums, *rest: total(sums[:1], *rest))
-        assert "failed its self-check" in train(PPO).backend_notes[0]
-    monkeypatch.setattr(adam, "adam_step", lambda *a: step(*a[:4], min(a[4], 2), *a[5:]))
+def test_a_kernel_that_forgets_earlier_steps_steps_aside(monkeypatch):
+    run = descent.run_epoch
+    monkeypatch.setattr(descent, "run_epoch", lambda *a: run(*a[:5], min(a[5], 1), *a[6:]))
     assert "failed its self-check" in train(PPO).backend_notes[0]
 
 

@@ -72,7 +72,7 @@ def test_outputs_and_gradients_are_those_of_autograd(name, threads, request):
     front = ImageFront(layout.branches, layout.links[0])
     front.set_weights(weights := joined(front.parameters))
     layers = list(exact.layers)
-    last = [n for n, layer in enumerate(layers) if isinstance(layer, torch.nn.Linear)][0] + 2
+    last = next(n for n, layer in enumerate(layers) if isinstance(layer, torch.nn.Linear)) + 2
     hidden = torch.nn.Sequential(*layers[:last])
     for rows in (1, 301, 17):
         x = 50 * torch.rand(rows, *exact.observation_shape)
