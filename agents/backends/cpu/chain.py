@@ -66,7 +66,8 @@ class Evaluation(NamedTuple):
     blocks: Floats  # one for each part
 
 
-Chains, Evaluations = Annotated[Any, Chain], Annotated[Any, Evaluation]
+Chains = Annotated[Any, Chain]
+Evaluations = Annotated[Any, Evaluation]
 
 
 class FixedChain:

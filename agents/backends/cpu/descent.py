@@ -46,7 +46,7 @@ class Learner(NamedTuple):
 
 class Descent(NamedTuple):
     learners: Annotated[Any, Learner]
-    count: int
+    networks: int
     samples: SamplesPointer
     weights: Floats
     gradient: Floats
@@ -114,7 +114,7 @@ def _piece(descents: Descents, job: int, part: int, frames: Ints, rows: int, tot
 def _some_pieces(
     part: int, parts: int, descents: Descents, frames: Ints, rows: int, total: float
 ) -> None:
-    jobs = descents[0].count * _pieces(rows)
+    jobs = descents[0].networks * _pieces(rows)
     for job in range(jobs * part // parts, jobs * (part + 1) // parts):
         _piece(descents, job, part, frames, rows, total)
 
@@ -129,7 +129,7 @@ def find_gradients(descents: Descents, frames: Ints, rows: int, record: Doubles)
             total += weight[frames[n]]
     given = descents, frames, rows, max(total, 1.0)
     in_parallel(_some_pieces, descent.parts, descent.threads, given)
-    for index in range(descent.count):
+    for index in range(descent.networks):
         for at in range(0, _pieces(rows) * RECORD, RECORD):
             for i in range(NORM):
                 record[i] += descent.learners[index].records[at + i]
@@ -139,7 +139,7 @@ def find_gradients(descents: Descents, frames: Ints, rows: int, record: Doubles)
 def _sum_pieces(part: int, parts: int, descents: Descents, pieces: int) -> None:
     """Write each network's gradient, and keep its squared norm."""
     descent = descents[0]
-    for index in range(part, descent.count, parts):
+    for index in range(part, descent.networks, parts):
         learner = descent.learners[index]
         chain, gradient = learner.chain[0], descent.gradient + learner.chain_start
         size = learner.stop - learner.chain_start
@@ -164,7 +164,7 @@ def _adam(part: int, parts: int, descents: Descents, step: float, scale: float) 
     size, gain = f32(d.rate / (1 - d.beta1**step)), f32(1 / math.sqrt(1 - d.beta2**step))
     kept, floor, factor = f32(1 - d.rate * d.decay), f32(d.eps), f32(scale)
     new1, old2, new2 = f32(1 - d.beta1), f32(d.beta2), f32(1 - d.beta2)
-    for index in range(part, d.count, parts):
+    for index in range(part, d.networks, parts):
         learner = d.learners[index]
         for i in range(learner.start, learner.stop):
             gradient = d.gradient[i] * factor if scale else f32(0)
@@ -179,9 +179,9 @@ def _adam(part: int, parts: int, descents: Descents, step: float, scale: float) 
 def take_step(descents: Descents, rows: int, step: float, record: Doubles) -> None:
     """Clip the gradient, or clear it if it is not finite. Its old norm joins `record`."""
     descent, squares = descents[0], 0.0
-    parts = min(descent.parts, descent.count)
+    parts = min(descent.parts, descent.networks)
     in_parallel(_sum_pieces, parts, descent.threads, (descents, _pieces(rows)))
-    for index in range(descent.count):
+    for index in range(descent.networks):
         squares += descent.learners[index].records[NORM]
     record[NORM] = norm = math.sqrt(squares)
     scale = min(descent.max_norm / (norm + 1e-6), 1.0) if norm < math.inf else 0.0

@@ -50,7 +50,8 @@ def compiled_for(tensor: Tensor) -> bool:
 def kernel(function: Callable[..., Any], **options: Any) -> Any:
     """Compile a function that allocates nothing, and so needs no reference counts."""
     function.__qualname__ += f"_{VERSION:x}"
-    dispatcher = numba.njit(**OPTIONS, no_cfunc_wrapper=True, **options)(function)
+    options["no_cfunc_wrapper"] = True
+    dispatcher = numba.njit(**OPTIONS, **options)(function)
     with suppress(RuntimeError):  # no folder can be written, so each process compiles anew
         dispatcher.enable_caching()
     return dispatcher

@@ -26,6 +26,12 @@ Floats = Annotated[Any, np.float32]
 Doubles = Annotated[Any, np.float64]
 Ints = Annotated[Any, np.int64]
 Bools = Annotated[Any, np.bool_]
+_ELEMENTS = {
+    np.float32: types.float32,
+    np.float64: types.float64,
+    np.int64: types.int64,
+    np.bool_: types.uint8,
+}
 
 
 class Pointer(types.CPointer):
@@ -75,8 +81,8 @@ def _annotations(owner: Any) -> dict[str, Any]:
 def _numba_type(hint: Any) -> Any:
     if hint in (int, float, type(None)):
         return {int: types.int64, float: types.float64}.get(hint, types.void)
-    if issubclass(target := get_args(hint)[1], np.generic):
-        return Pointer(types.uint8 if target is np.bool_ else numba.from_dtype(np.dtype(target)))
+    if (target := get_args(hint)[1]) in _ELEMENTS:
+        return Pointer(_ELEMENTS[target])
     fields = list(map(_numba_type, _annotations(target).values()))
     return Pointer(types.BaseTuple.from_types(fields, target))
 
@@ -104,7 +110,7 @@ class Routine:
             self._code = numba.cfunc(self._signature, cache=True, **options)(self._function)
         except RuntimeError:  # no folder can be written, so each process compiles anew
             self._code = numba.cfunc(self._signature, **options)(self._function)
-        return self._code.address
+        return self._code.address or 0
 
     @cached_property
     def function(self) -> Any:

@@ -34,7 +34,7 @@ class Workspace:
             learners.append(network.fields(start, arrays["weights"], arrays["gradient"]))
             start = learners[-1]["stop"]
         self.samples, self._learners = Structs(Samples, {}), Structs(Learner, *learners)
-        fields = {"learners": self._learners, "count": len(learners), "samples": self.samples}
+        fields = {"learners": self._learners, "networks": len(learners), "samples": self.samples}
         self._descent = Structs(Descent, fields | arrays)
         self._size = sum(network.chain.size for network in self.networks)
 
