@@ -224,7 +224,7 @@ def test_a_trial_belongs_to_one_process_at_a_time():
 
 
 @pytest.mark.slow
-def test_parallel_trials_outlive_sigkill_with_one_mlflow_run_each():
+def test_parallel_trials_outlive_sigkill_with_one_mlflow_run_each(sparsefly, no_pictures):
     from mlflow import MlflowClient
 
     Path("mlflow.db").write_bytes(empty_store())
@@ -239,7 +239,7 @@ def test_parallel_trials_outlive_sigkill_with_one_mlflow_run_each():
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
     assert "RUNNING" in states()
-    subprocess.run(command, check=True, timeout=600)
+    assert sparsefly(f"{line} run_dir=s --trials=2").status == 0
     assert states() == ["COMPLETE"] * 2
     for folder in Path().glob("s/trial-*"):
         assert [row["frames"] for row in read_metrics(folder)] == list(range(32, 961, 32))
