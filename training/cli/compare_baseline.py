@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from difflib import get_close_matches
+from typing import Any
 
 import numpy as np
 
@@ -26,6 +27,13 @@ from .compare_groups import (
 _METHOD_KEYS = ("agent.name", "agent.class", "agent.algorithm", "sparsity", "pruning.method")
 
 
+class _ByTask(tuple[Any, ...]):
+    """A pooled group's setting, where its tasks disagree."""
+
+    def __str__(self) -> str:
+        return ",".join(map(str, self))
+
+
 def known_key(flag: str, key: str, groups: Sequence[Group]) -> str:
     """`key` as the groups' settings spell it."""
     keys = {key for group in groups for key in group.settings}
@@ -44,7 +52,7 @@ def pool(groups: Sequence[Group], terms: Sequence[str], metric: str, x: str | No
     """One group for each method that has run on every task. `terms` pick the baselines.
 
     Tuned settings differ from task to task, so a method is known by the keys that set it apart
-    within a task. Where its tasks disagree, a pooled group's setting is a tuple of their values.
+    within a task.
     """
     wanted = {known_key("--baseline", k, groups): Typed(v) for k, v in map(split_override, terms)}
     candidates = [group for group in groups if _matches(group, wanted)]
@@ -116,7 +124,7 @@ def _nearest(group: Group, candidates: list[Group], metric: str, names: dict[int
 
 def _merged(parts: list[Group]) -> Flat:
     keys = dict.fromkeys(key for part in parts for key in part.settings)
-    values = {key: tuple(part.settings.get(key) for part in parts) for key in keys}
+    values = {key: _ByTask(part.settings.get(key) for part in parts) for key in keys}
     return {
         key: each[0] if len(set(map(repr, each))) == 1 else each for key, each in values.items()
     }

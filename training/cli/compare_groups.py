@@ -98,7 +98,8 @@ def lines_along(key: str, groups: Sequence[Group]) -> list[tuple[Flat, list[Grou
     """
     along, groups = {key}, _with_references(groups, key)
     if key in (*KINDS, "agent.algorithm", "pruning.method"):  # each choice brings its own settings
-        given = [key] if key in TASK_KEYS else [key, *TASK_KEYS]
+        given = [key, *TASK_KEYS * (key not in TASK_KEYS)]
+        given += ["agent.algorithm"] * (not key.startswith("agent."))
         telling = telling_keys([g.effective | {key: g.settings[key]} for g in groups], given)
         along |= {each for group in groups for each in group.settings if each not in telling}
     configs = [omit(group.effective, along) for group in groups]

@@ -111,6 +111,8 @@ def test_shares_pool_a_method_over_tasks_that_are_tuned_apart(sparsefly, figures
         ("agent=sparse_ppo", 0, 1),
         ("agent=sparse_ppo", 0.9, pytest.approx(0.8)),
     ]
+    by_task = table(sparsefly("compare runs --baseline sparsity=0 --x env.id --json"), "config")
+    assert by_task.count(("agent=ppo sparsity=0.0",)) == 2
     assert "agent.gamma" in sparsefly("compare runs --baseline sparsity=0").out
 
 
