@@ -26,7 +26,7 @@ from .masks.allocation import Sparsity
 from .masks.apply import require_maskable, unmaskable_caution
 from .masks.census import count_weights
 from .natural.fisher import policy_fisher
-from .natural.refit import refitted
+from .natural.refit import Passes, refitted
 from .networks import adapter
 from .surgery.chain import hidden_sizes, network_of, shrink_network
 from .surgery.cuts import commit_cuts
@@ -36,11 +36,20 @@ from .surgery.narrowing import Importance, layer_widths, weakest_units
 _FRAMES_TO_PRUNE_BY = 4096
 
 
+class Work(NamedTuple):
+    """A network's arithmetic, in forward passes over one frame. A backward pass counts as two."""
+
+    model: nn.Module
+    passes: float
+    dense_passes: float = 0.0  # over masked weights too
+
+
 class Change(NamedTuple):
-    """What a schedule did: counts to log, and which recurrent units stay, by state key."""
+    """What a schedule did: counts to log, which recurrent units stay by state key, and its cost."""
 
     counts: dict[str, int]
     kept_state: dict[str, Tensor]
+    work: Sequence[Work] = ()
 
 
 class Schedule(ABC):
@@ -87,7 +96,7 @@ def _check_window(start: float, end: float) -> None:
         raise ValueError(f"end must be a number of at least {start:g} and at most 1, not {end!r}")
 
 
-def _crosses(interval: float, before: float, now: float) -> bool:
+def crosses(interval: float, before: float, now: float) -> bool:
     return interval == 0 or math.floor(now / interval) > math.floor(before / interval)
 
 
@@ -100,7 +109,7 @@ def _latest(agent: Agent) -> TensorDictBase | None:
     return agent.latest
 
 
-def _refitted(agent: Agent, model: Any, steps: TensorDictBase) -> AbstractContextManager[None]:
+def _refitted(agent: Agent, model: Any, steps: TensorDictBase) -> AbstractContextManager[Passes]:
     if model is agent.critic:  # for which the KL is half the squared error
         return refitted(model, lambda: Normal(agent.value(steps), 1.0))
     fisher = partial(policy_fisher, model, steps, torch.ones_like(policy_weight(steps)))
@@ -155,11 +164,12 @@ class GradualPruning(Masking):
 
     def is_due(self, before: float, now: float) -> bool:
         ends = before <= self.end <= now
-        return ends or (self.start < now < self.end and _crosses(self.interval, before, now))
+        return ends or (self.start < now < self.end and crosses(self.interval, before, now))
 
     def apply(self, agent: Agent, before: float, now: float) -> Change:
         progress = 1.0 if now >= self.end else (now - self.start) / (self.end - self.start)
         removed, steps = 0, _latest(agent) if self.by == "fisher" or self.refit else None
+        work: list[Work] = []
         if steps is not None:  # whole sequences, of about as many frames as it takes
             steps = steps[: math.ceil(_FRAMES_TO_PRUNE_BY / steps.shape[1])]
         for model in self._models(agent):
@@ -168,15 +178,18 @@ class GradualPruning(Masking):
             sparsity = pruning.cubic_sparsity(final, progress)
             if self.by == "fisher" and steps is not None:
                 scales = pruning.sensitivities(model, partial(run, model, steps))
+                work.append(Work(model, (1 + 2 * pruning.PROBES) * steps.numel()))
             with (
                 _refitted(agent, model, steps)
                 if self.refit and steps is not None
                 else nullcontext()
-            ):
+            ) as refit:
                 removed += pruning.prune_by_magnitude(
                     model, sparsity, self.scope, agent.optimizers, final, scales, keep_paths=True
                 )
-        return Change({"pruned_weights": removed}, {})
+            if refit is not None and steps is not None:
+                work.append(Work(model, refit.count * steps.numel()))
+        return Change({"pruned_weights": removed}, {}, work)
 
 
 @checked
@@ -202,15 +215,18 @@ class SET(Masking):
             )
 
     def is_due(self, before: float, now: float) -> bool:
-        return now < self.end and _crosses(self.interval, before, now)
+        return now < self.end and crosses(self.interval, before, now)
 
     def apply(self, agent: Agent, before: float, now: float) -> Change:
         fraction, moved = pruning.cosine_fraction(self.fraction, now / self.end), 0
-        for model in self._models(agent):
-            if count_weights(model).sparsity:
-                score = self._growth_score(agent, model)
-                moved += pruning.rewire(model, fraction, score, agent.optimizers)
-        return Change({"rewired_weights": moved}, {})
+        models = [model for model in self._models(agent) if count_weights(model).sparsity]
+        for model in models:
+            score = self._growth_score(agent, model)
+            moved += pruning.rewire(model, fraction, score, agent.optimizers)
+        return Change({"rewired_weights": moved}, {}, [self._work(agent, m) for m in models])
+
+    def _work(self, agent: Agent, model: nn.Module) -> Work:
+        return Work(model, 0)
 
     def _growth_score(self, agent: Agent, model: nn.Module) -> Any:
         return torch.rand_like
@@ -220,6 +236,10 @@ class SET(Masking):
 @dataclass(frozen=True, kw_only=True)
 class RigL(SET):
     """Like `SET`, but grows where the latest rollout's gradient is largest (Evci et al. 2020)."""
+
+    def _work(self, agent: Agent, model: nn.Module) -> Work:
+        frames = 0 if agent.latest is None else agent.latest.numel()
+        return Work(model, 2 * frames, frames)  # only the weights' gradient has to be dense
 
     def _growth_score(self, agent: Agent, model: nn.Module) -> Any:
         if (steps := _latest(agent)) is None:

@@ -20,6 +20,13 @@ class Backend(Protocol):
         """The result of `plain(*args)`, by whatever means."""
 
 
+class PlainCode:
+    """The backend for a tracer or a hook, which must see every operation."""
+
+    def serve(self, name: str, plain: Callable[..., Any], *args: Any) -> Any:
+        return plain(*args)
+
+
 _active: ContextVar[Backend | None] = ContextVar("backend", default=None)
 default: Backend | None = None
 """Serves outside a `Trainer`, which brings its own."""

@@ -12,10 +12,11 @@ from ..agents.algorithms.agent import Agent
 from ..agents.algorithms.rollout import policy_weight
 from ..agents.masks.apply import share_masks, warn_once
 from ..agents.masks.census import count_by_layer, weights_that_leak
+from ..agents.masks.layers import masked_weights
 from ..agents.masks.paths import unreached_caution
 from ..agents.natural.divergence import detached, mean_kl
 from ..agents.networks import adapter
-from ..agents.schedules import Change, Masking, Schedule
+from ..agents.schedules import Change, Masking, Schedule, Work
 from ..agents.surgery.chain import network_of
 from ..agents.surgery.compaction import count_disconnected
 from ..collectors.base import Rollouts
@@ -71,15 +72,15 @@ def _on_first_env(run: Any, model: nn.Module, steps: Any) -> torch.Tensor:
 
 def change_topology(
     agent: Agent, collector: Rollouts, change: Callable[[], Any]
-) -> dict[str, float]:
+) -> tuple[dict[str, float], Sequence[Work]]:
     """Make a change, bring every holder of recurrent state along, and measure what it did.
 
     The change itself moves weights, masks, optimiser moments and queued gradients. Losses and
     collectors read the actor afresh, so they need nothing more.
     """
-    before = _policy(agent)
+    before, masks = _policy(agent), {name: mask.clone() for name, mask in _masks(agent).items()}
     result = change()
-    counts, kept_state = result if isinstance(result, Change) else (result or {}, {})
+    counts, kept_state, work = result if isinstance(result, Change) else (result or {}, {}, ())
     agent.keep_units(kept_state)
     collector.keep_units(kept_state)
     metrics = {f"topology/{name}": float(count) for name, count in counts.items()}
@@ -88,7 +89,26 @@ def change_topology(
         # A change of masks falls outside any trust region, so its KL is reported apart.
         with suppress(ValueError):  # not every distribution has one in closed form
             metrics["topology/kl"] = float(mean_kl(before, after, policy_weight(agent.latest)))
-    return metrics | describe_topology(agent)
+    return metrics | _turnover(masks, _masks(agent)) | describe_topology(agent), work
+
+
+def _masks(agent: Agent) -> dict[str, torch.Tensor]:
+    models = {"actor": agent.actor, "critic": agent.critic}
+    return {
+        f"{role}.{target.path}": target.mask
+        for role, model in models.items()
+        for target in masked_weights(network_of(model) or model)
+    }
+
+
+def _turnover(old: dict[str, torch.Tensor], new: dict[str, torch.Tensor]) -> dict[str, float]:
+    """The share of each layer's active weights that were dropped. Empty if none was."""
+    shares = {
+        f"turnover/{name}": int((was > mask).count_nonzero()) / max(int(was.count_nonzero()), 1)
+        for name, mask in new.items()
+        if (was := old.get(name)) is not None and was.shape == mask.shape
+    }
+    return shares if any(shares.values()) else {}
 
 
 def describe_topology(agent: Agent) -> dict[str, float]:

@@ -3,11 +3,9 @@
 import logging
 import math
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
 
@@ -16,11 +14,10 @@ from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
 from ..agents import seam
-from ..agents.algorithms.agent import Agent, Metrics
+from ..agents.algorithms.agent import Agent
 from ..agents.backends import Backend
 from ..agents.backends.threads import Governor
-from ..agents.checks import Count, Positive, checked
-from ..agents.masks.census import Census, count_weights
+from ..agents.checks import Count, Natural, Positive, checked
 from ..agents.schedules import Importance, Schedule, UnitPruning
 from ..collectors import make_collector
 from ..collectors.base import find_shortcut
@@ -28,31 +25,13 @@ from ..envs import backend as env_backend
 from ..envs.base import BatchedEnv
 from ..envs.fly import FlyEnv
 from ..envs.registry import MadeEnv
+from .diagnostics import Diagnostics, is_due
 from .episodes import EpisodeTracker, Finished, check_finite, env_name, out_of_reach
 from .evaluation import Evaluation, evaluate, keeping_generators
+from .stats import Stats, merged
 from .topology import MaskWatch, change_topology, describe_topology
 
 _RATIO_TOLERANCE = 0.02  # a tenth of PPO's usual clip, and above half precision's rounding
-
-
-@dataclass(frozen=True)
-class Stats:
-    """One iteration. The episode figures are means, and None if no episode ended in it."""
-
-    iteration: int
-    frames: int
-    seconds: float  # spent collecting and learning since training began
-    frames_per_second: float
-    episodes: int
-    episode_return: float | None
-    episode_length: float | None
-    success: float | None
-    actor_sparsity: float
-    actor_active_weights: int
-    metrics: dict[str, float] = field(repr=False)  # the loop body may add its own
-    notes: tuple[str, ...] = ()  # such as why a TRPO step was refused
-    critic_sparsity: float = 0.0
-    critic_active_weights: int = 0
 
 
 class Trainer:
@@ -66,6 +45,9 @@ class Trainer:
         schedules: Applied in order after each update.
         backend: With "auto", compiled code serves wherever it gives what the plain code does.
             "eager" is the plain code alone.
+        diagnostics_every: The frames between measurements of density, dormant units and rank,
+            which the first and the last iteration also get. By default a twentieth of training,
+            and at least 100,000. 0 leaves them out.
     """
 
     @checked
@@ -81,6 +63,7 @@ class Trainer:
         worker_timeout: Positive | None = None,
         schedules: Sequence[Schedule] = (),
         backend: Literal["auto", "eager"] = "auto",
+        diagnostics_every: Natural | None = None,
     ) -> None:
         self.agent, self.env, self.schedules = agent, env, tuple(schedules)
         self.frames, self.iteration, self.seconds = 0, 0, 0.0
@@ -98,7 +81,7 @@ class Trainer:
             for schedule in self.schedules:
                 schedule.prepare(agent)
         self._masks = MaskWatch(agent, self.schedules)
-        self._censuses = {"actor": Census(), "critic": Census()}
+        self._diagnostics, self._diagnostics_every = Diagnostics(agent), diagnostics_every
         self._updates = 1
         if agent.steps_per_update is not None:
             if not isinstance(env, EnvBase):
@@ -137,6 +120,13 @@ class Trainer:
     def warnings(self) -> list[str]:
         """What is amiss with the networks, such as an action that no observation reaches."""
         return self._masks.warnings
+
+    @property
+    def flops(self) -> dict[str, float | None]:
+        """Of training so far, and of each network's pass over one frame. Active weights count."""
+        (known := self._diagnostics).recount(self.agent)
+        inference = {"actor_inference": known.actor.flops, "critic_inference": known.critic.flops}
+        return {"training": known.training_flops, **inference}
 
     def iterate(self, total_frames: int | float) -> Iterator[Stats]:
         """Train until `total_frames` have been collected in all, rounded up to a whole batch.
@@ -197,6 +187,7 @@ class Trainer:
             "total_frames": self.total_frames,
             "iteration": self.iteration,
             "seconds": self.seconds,
+            "flops": self._diagnostics.training_flops,
             "agent": self.agent.state_dict(),
             "collector": self._collector.state_dict(),
             "episodes": self._episodes.state_dict(),
@@ -213,6 +204,8 @@ class Trainer:
         self.frames, self.iteration = state["frames"], state["iteration"]
         self.seconds, self._unreported = state["seconds"], dict(state["unreported"])
         self.total_frames, self._phase = state.get("total_frames"), "between"
+        if self.frames or "flops" in state:
+            self._diagnostics.training_flops = state.get("flops")
         torch.set_rng_state(state["random"])
         if state["cuda_random"] is not None and self.agent.device.type == "cuda":
             torch.cuda.set_rng_state(state["cuda_random"], self.agent.device)
@@ -242,7 +235,7 @@ class Trainer:
 
     def _iteration(self, total_frames: float) -> Stats:
         started, before = time.perf_counter(), self.frames / total_frames
-        self.total_frames = total_frames
+        self.total_frames, first_frame = total_frames, self.frames
         finished, reports, collecting = Finished(), [], 0.0
         self.agent.hold_still()
         for _ in range(self._updates):
@@ -255,6 +248,7 @@ class Trainer:
             finished = finished.plus(self._episodes.add(batch))
             reports.append(self.agent.update(batch, self.frames / total_frames))
             self.frames += batch.numel()
+        self._diagnostics.add_updates(self.agent, batch, reports)  # pyright: ignore[reportPossiblyUnboundVariable]
         now = min(self.frames / total_frames, 1.0)
         for schedule in self.schedules:
             if schedule.is_due(before, now):
@@ -262,16 +256,18 @@ class Trainer:
         self._phase = "between"
         self._masks.check_sparsity()
 
-        metrics, notes = _merged(reports)
+        metrics, notes = merged(reports)
+        if (flops := self._diagnostics.training_flops) is not None:
+            metrics["flops/training"] = flops
+        if is_due(self._diagnostics_every, first_frame, self.frames, total_frames):
+            metrics |= self._diagnostics.measure(self.agent)
         seconds = time.perf_counter() - started
         metrics |= {"time/collect": collecting, "time/update": seconds - collecting}
         metrics, self._unreported = metrics | self._unreported, {}
         self.iteration, self.seconds = self.iteration + 1, self.seconds + seconds
         means = [total / finished.episodes if finished.episodes else None for total in finished[1:]]
         has_success = ("next", "success") in batch and getattr(self.env, "defines_success", True)  # pyright: ignore[reportPossiblyUnboundVariable]
-        for role, census in self._censuses.items():
-            census.update(getattr(self.agent, role))
-        actor, critic = (census.total for census in self._censuses.values())
+        actor, critic = self._diagnostics.actor.total, self._diagnostics.critic.total
         return Stats(
             iteration=self.iteration,
             frames=self.frames,
@@ -326,9 +322,12 @@ class Trainer:
         logging.getLogger("sparsefly").warning("At iteration %d, %s", self.iteration, message)
 
     def _change(self, change: Callable[[], Any]) -> None:
-        before = count_weights(self.agent.actor)
-        self._unreported |= change_topology(self.agent, self._collector, change)
-        after = count_weights(self.agent.actor)
+        self._diagnostics.recount(self.agent)
+        before = self._diagnostics.actor.total
+        metrics, work = change_topology(self.agent, self._collector, change)
+        self._unreported |= metrics
+        self._diagnostics.add_change(self.agent, work)
+        after = self._diagnostics.actor.total
         if after.total < before.total and after.sparsity < before.sparsity - 0.01:
             self._masks.caution(
                 "removing units has lowered the actor's sparsity, as their weights were mostly "
@@ -355,24 +354,3 @@ def _holding(variable: ContextVar[Any], value: Any) -> Iterator[None]:
         yield
     finally:
         variable.reset(token)
-
-
-def _merged(reports: list[Metrics | None]) -> tuple[dict[str, float], tuple[str, ...]]:
-    """The mean of each number that the agent reported, and its messages."""
-    numbers, notes = defaultdict(list), []
-    for report in reports:
-        for name, value in (report or {}).items():
-            if isinstance(value, str):
-                notes.append(value)
-            else:
-                numbers[f"agent/{name}"].append(as_number(name, value))
-    return {name: sum(each) / len(each) for name, each in numbers.items()}, tuple(notes)
-
-
-def as_number(name: str, value: Any) -> float:
-    """A figure to log, which may come as a tensor or a NumPy scalar."""
-    with suppress(TypeError, ValueError, RuntimeError):
-        number = value.item() if hasattr(value, "item") else value
-        if not isinstance(number, str | bytes | bytearray):  # which `float` would parse
-            return float(number)
-    raise ValueError(f"the figure {name!r} must be one number, not {value!r:.80}")

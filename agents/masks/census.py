@@ -5,6 +5,7 @@ from functools import reduce
 from operator import is_, or_
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -72,29 +73,35 @@ class Census:
         self._tables: list[dict[str, Any]] = []
         self._parts: list[Any] = []
         self._masks: list[Tensor] = []
-        self._versions: list[int] = []
+        self._stamps: list[int] = []
 
     def update(self, model: nn.Module) -> bool:
-        """Whether a layer, a parameter or a mask has been replaced, or a mask written to."""
+        """Whether a layer, a parameter or a mask has been replaced, or a mask's count changed."""
         parts = self._read_tables()
         if (
             model is self._model
             and len(parts) == len(self._parts)
             and all(map(is_, parts, self._parts))
-            and [mask._version for mask in self._masks] == self._versions
+            and list(map(_stamp, self._masks)) == self._stamps
         ):
             return False
         self._tables = [t for m in model.modules() for t in (m._modules, m._parameters, m._buffers)]
         self._model, self._parts = model, self._read_tables()
-        masks = [mask for name, mask in model.named_buffers() if name.endswith("_mask")]
-        self._masks = [mask for mask in masks if not mask.is_inference()]  # those have no version
-        self._versions = [mask._version for mask in self._masks]
+        self._masks = [mask for name, mask in model.named_buffers() if name.endswith("_mask")]
+        self._stamps = list(map(_stamp, self._masks))
         self.layers = count_by_layer(model)
         self.total = _summed(self.layers.values())
         return True
 
     def _read_tables(self) -> list[Any]:
         return [part for table in self._tables if table for part in table.values()]
+
+
+def _stamp(mask: Tensor) -> int:
+    """A write through `.data` leaves the version as it was, but to count would make a GPU wait."""
+    if mask.is_cpu and mask.dtype is torch.bool:
+        return int(np.count_nonzero(mask.numpy()))
+    return 0 if mask.is_inference() else mask._version
 
 
 @torch.no_grad()

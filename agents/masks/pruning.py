@@ -15,7 +15,7 @@ from .paths import Masks, largest, reconnected
 from .weights import maskable_weights
 
 Scope = Literal["erk", "uniform", "global"]
-_PROBES = 32  # of `sensitivities`, which leaves an error of about 12% in each entry
+PROBES = 32  # of `sensitivities`, which leaves an error of about 12% in each entry
 
 
 def cubic_sparsity(final: float, progress: float) -> float:
@@ -144,12 +144,12 @@ def sensitivities(model: nn.Module, run: Callable[[], Tensor]) -> dict[Tensor, T
             weight.requires_grad_(True)
         with torch.enable_grad():
             y = run()
-        for _ in range(_PROBES):
+        for _ in range(PROBES):
             signs = torch.randn_like(y).sign()
             slopes = torch.autograd.grad(
                 y, weights, signs, retain_graph=True, materialize_grads=True
             )
-            torch._foreach_addcmul_(squares, slopes, slopes, 1 / (_PROBES * y.numel()))
+            torch._foreach_addcmul_(squares, slopes, slopes, 1 / (PROBES * y.numel()))
     finally:
         for weight in frozen:
             weight.requires_grad_(False)

@@ -6,6 +6,7 @@ network computed. The first step is the update of Optimal Brain Surgeon (Hassibi
 
 from collections.abc import Callable, Generator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -24,12 +25,19 @@ _SAMPLES = 4  # for each step, where the KL has no closed form
 _NEGLIGIBLE_KL = 1e-4  # a hundredth of a usual policy update
 
 
+@dataclass
+class Passes:
+    """Over the data. A backward pass counts as two, and a Fisher product as four."""
+
+    count: int = 0
+
+
 @contextmanager
 def refitted(
     model: nn.Module,
     distribution: Callable[[], Distribution],
     fisher: Callable[[float], Fisher] | None = None,
-) -> Generator[None]:
+) -> Generator[Passes]:
     """Change masks inside. The model is then fitted to the distribution that it gave before.
 
     `fisher(damping)` may give a faster operator than the general one.
@@ -38,7 +46,10 @@ def refitted(
         if not has_closed_kl(first := distribution()):
             distribution, fisher = _by_samples(distribution, first.sample((_SAMPLES,))), None
 
+    passes = Passes()
+
     def now() -> Distribution:
+        passes.count += 1
         with Unfused():
             return distribution()
 
@@ -48,7 +59,7 @@ def refitted(
 
     with torch.no_grad():
         before = detached(now())
-    yield
+    yield passes
     trainable = [p for p in model.parameters() if p.requires_grad]
     for _ in range(_ROUNDS):
         with torch.enable_grad():
@@ -59,6 +70,7 @@ def refitted(
         gradient = flatten(model.parameters(), dict(zip(trainable, slopes, strict=True)))
         metric = fisher(_DAMPING) if fisher else Fisher(model, distribution, _DAMPING)
         step, _ = conjugate_gradient(metric.__matmul__, -gradient, _CG_STEPS)
+        passes.count += 2 + 1 + 4 * _CG_STEPS
         if not _descend(model, step, error, kl.detach()):
             return
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..masks.layers import masked_weight
-from ..seam import using
+from ..seam import PlainCode, using
 from .chain import CONVOLUTIONS, hidden_sizes, network_of
 from .cuts import Cut, check_cuts, keep_mask
 from .layer_specs import LayerSpec
@@ -48,7 +48,7 @@ def weakest_units(
     None of the modules that would shrink may also be part of `others`.
     """
     spec = _spec(network_of(model) or model, name)
-    with using(_PlainCode()):
+    with using(PlainCode()):
         scores = _incoming_norms(spec) if by == "magnitude" else _effects(spec, outputs)
         keep = keep_mask(scores.topk(count, largest=False).indices, len(scores), name)
         cuts = plan_cuts(_Call(network_of(model) or model, outputs), (), Cut(spec.outputs, keep))
@@ -91,10 +91,3 @@ class _Call(nn.Module):
         self._modules.update(model._modules)
         self._parameters.update(model._parameters)
         self.forward = outputs
-
-
-class _PlainCode:
-    """A backend for tracing, which must see every operation."""
-
-    def serve(self, name: str, plain: Callable[..., Any], *args: Any) -> Any:
-        return plain(*args)

@@ -88,7 +88,7 @@ def test_a_census_counts_again_after_each_kind_of_change_and_only_then():
         lambda: None,
         lambda: apply_masks(model, {"0.weight": torch.eye(4, 3)}),
         lambda: apply_masks(model, {"0.weight": [1, 0, 0]}),
-        lambda: model[0].weight_mask[0].fill_(False),
+        lambda: model[0].weight_mask.data[0].fill_(False),
         lambda: remove_units(model, "0", [1], example_inputs=torch.zeros(1, 3)),
         lambda: replace_module(model, "2", nn.Linear(3, 5)),
         lambda: model.append(nn.Linear(5, 1)),

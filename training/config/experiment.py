@@ -51,6 +51,7 @@ def build_trainer(config: Config) -> Trainer:
         worker_timeout=config["collector"]["timeout"],
         schedules=_build_schedules(config),
         backend=config["backend"],
+        diagnostics_every=config["diagnostics_every"],
     )
 
 

@@ -84,6 +84,7 @@ def settings_for(variants: dict[str, str]) -> Settings:
         **keywords(_Experiment),
         "frames_per_batch": trainer["frames_per_batch"],
         "backend": trainer["backend"],
+        "diagnostics_every": trainer["diagnostics_every"],
         "sparsity": Setting(Sparsity, sparsity.default),
         "agent.name": Setting(str, None),
         **{key: Setting(choice_of(names), names[0]) for key, names in all_variants().items()},

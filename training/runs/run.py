@@ -17,9 +17,10 @@ from ...agents.networks.blueprint import describe_actor
 from ..config.memory import check_evaluation
 from ..config.presets import is_complete
 from ..evaluation import Evaluation
+from ..stats import Stats, as_number
 from ..tracking.destination import DEFAULT_EXPERIMENT, chosen
 from ..tracking.tracker import Tracker, resolve_uri, without_passwords
-from ..trainer import Stats, Trainer, as_number
+from ..trainer import Trainer
 from . import folder as files
 from .checkpoints import Checkpoints
 from .description import describe_trainer
@@ -282,6 +283,7 @@ class Run:
             "actor_active_weights": actor.active,
             "critic_sparsity": critic.sparsity,
             "critic_active_weights": critic.active,
+            **{f"{name}_flops": flops for name, flops in trainer.flops.items()},
             "warnings": [*dict.fromkeys(self._notices), *trainer.warnings],
             "standalone_policy": describe_actor(trainer.agent.actor) is not None,
         } | files.mlflow_entries({})

@@ -16,7 +16,7 @@ from sparsefly.training import Trainer
 @settings(max_examples=6)
 @given(st.integers(1, 4), st.integers(1, 9), st.booleans())
 def test_the_estimate_approaches_the_jacobians_column_norms(monkeypatch, width, rows, frozen):
-    monkeypatch.setattr(pruning, "_PROBES", 500)
+    monkeypatch.setattr(pruning, "PROBES", 500)
     model = nn.Sequential(nn.Linear(3, width), nn.Tanh(), nn.Linear(width, 1)).double()
     apply_masks(model, {"0.weight": torch.rand(width, 3) < 0.7, "2.weight": 1})
     x, weights = torch.randn(rows, 3).double(), [model[0].weight, model[2].weight]

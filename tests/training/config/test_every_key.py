@@ -116,7 +116,7 @@ OTHERS |= {
     "env.wrappers",
     "env.action_mask",
 }  # in cli/test_own_code.py
-OTHERS |= {"checkpoint_seconds", "keep_checkpoints", "eval_episodes"}
+OTHERS |= {"checkpoint_seconds", "keep_checkpoints", "eval_episodes", "diagnostics_every"}
 OTHERS |= {"tracking.enabled", "tracking.uri", "tracking.experiment"}
 
 
@@ -254,6 +254,7 @@ def test_the_keys_that_say_how_to_compute():
         torch.set_num_threads(threads)
     assert [built(f"backend={name}")._backend.is_eager for name in ("auto", "eager")] == [0, 1]
     assert built("actor.execution=sparse").agent.actor.network.layers[0].execution == "sparse"
+    assert "dormant/actor" not in next(built("diagnostics_every=0").iterate(16)).metrics
     assert type(built("collector=sync")._collector) is not type(built("backend=auto")._collector)
     assert type(built("agent.name=trpo").agent).__name__ == "TRPO"
     wired = build_trainer(resolve([*line_of(WIRED), "agent=ppo", "actor.kind=connectome"]))
