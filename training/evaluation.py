@@ -1,6 +1,7 @@
 """Scores a policy on whole episodes."""
 
 import logging
+import random
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
@@ -68,6 +69,17 @@ def keeping_generators() -> AbstractContextManager[None]:
     """An env may draw from torch's generators, or seed them, which reaches every GPU."""
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     return torch.random.fork_rng(list(gpus), device_type="cuda")
+
+
+@contextmanager
+def keeping_global_generators() -> Iterator[None]:
+    """Python's and NumPy's, which all copies of a user's env may share."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
 
 
 @contextmanager

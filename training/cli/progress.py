@@ -20,14 +20,19 @@ def show_progress(iterations: Iterable[Stats], done: int, total: int, label: str
     """Redraw one line on a terminal. A log, or a job with a `label`, gets a line now and then."""
     is_live = label is None and sys.stderr.isatty()
     started, printed, line, mean = time.monotonic(), -math.inf, "", "-"
+    score = ""
     options = {"unit_scale": True, "bar_format": _FORMAT, "initial": done}
     bar = tqdm(total=total, disable=not is_live, dynamic_ncols=True, smoothing=0.1, **options)
     with bar:
         for stats in iterations:
             mean = f"{stats.episode_return:.4g}" if stats.episodes else mean
             frames, speed = min(stats.frames, total), tqdm.format_sizeof(stats.frames_per_second)
+            if "eval/return" in stats.metrics:
+                score = f" (evaluation {stats.metrics['eval/return']:.4g})"
             critic = f" (critic {stats.critic_sparsity:.2f})" if stats.critic_sparsity else ""
-            figures = f"return {mean}, sparsity {stats.actor_sparsity:.2f}{critic}, {speed}/s"
+            figures = (
+                f"return {mean}{score}, sparsity {stats.actor_sparsity:.2f}{critic}, {speed}/s"
+            )
             if is_live:
                 bar.set_postfix_str(figures, refresh=False)
                 bar.update(frames - bar.n)

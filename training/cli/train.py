@@ -69,6 +69,7 @@ def train_one(
                 checkpoint_seconds=config["checkpoint_seconds"],
                 keep_checkpoints=config["keep_checkpoints"],
                 eval_episodes=config["eval_episodes"],
+                eval_every=config["eval_every"],
             )
             run._notices += [*notices, *unused_on(trainer.env, config)]
             if config["resume"] is None:

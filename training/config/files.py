@@ -20,7 +20,7 @@ OPEN_SECTIONS = ("env.kwargs", "tracking.tags")
 
 INCIDENTAL = ("device", "threads", "tracking.*", "checkpoint_seconds", "keep_checkpoints")
 INCIDENTAL += ("eval_episodes", "actor.execution", "collector.address", "backend")
-INCIDENTAL += ("collector.timeout", "diagnostics_every")
+INCIDENTAL += ("collector.timeout", "diagnostics_every", "eval_every")
 """Two runs that differ only in these are the same experiment."""
 
 _LARGEST_FILE = 2**20

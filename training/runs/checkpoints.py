@@ -16,9 +16,11 @@ _log = logging.getLogger("sparsefly")
 
 
 class Checkpoints:
-    def __init__(self, run_folder: Path, keep: int) -> None:
+    """Scores are returns in evaluation if `is_evaluated`, and otherwise in training."""
+
+    def __init__(self, run_folder: Path, keep: int, is_evaluated: bool = False) -> None:
         self._run_folder, self._folder, self._keep = run_folder, run_folder / CHECKPOINTS, keep
-        self._best_score = -math.inf
+        self._best_score, self._is_evaluated = -math.inf, is_evaluated
         self._unusable: list[Path] = []
 
     def save(self, trainer: Trainer, score: float | None, row: dict[str, Any] | None) -> None:
@@ -26,6 +28,26 @@ class Checkpoints:
 
         It holds the latest `row` of metrics too, which may have failed to reach their file.
         """
+        policy = {"policy": policy_state(trainer.agent)}
+        data = self._encoded(trainer, score, row, policy)
+        self._folder.mkdir(exist_ok=True)
+        write_atomically(self._folder / f"{trainer.frames:012d}.safetensors", data)
+        write_atomically(self._run_folder / POLICY, encode_state("policy", policy))
+        if score is not None and score > self._best_score:
+            self._write_best(data, score)
+        for old in self._newest_first()[self._keep :]:
+            old.unlink()
+
+    def save_if_best(self, trainer: Trainer, score: float, row: dict[str, Any] | None) -> None:
+        if score > self._best_score:
+            policy = {"policy": policy_state(trainer.agent)}
+            self._write_best(self._encoded(trainer, score, row, policy), score)
+
+    def _write_best(self, data: bytes, score: float) -> None:
+        write_atomically(self._folder / _BEST, data)
+        self._best_score = score
+
+    def _encoded(self, trainer: Trainer, score: float | None, row: Any, policy: Any) -> bytes:
         for role, model in (("actor", trainer.agent.actor), ("critic", trainer.agent.critic)):
             for name, weight in model.named_parameters():
                 if not weight.isfinite().all():
@@ -33,23 +55,16 @@ class Checkpoints:
                         f"the {role}'s {name} is not finite after {trainer.frames:,} frames, so "
                         "it was not saved"
                     )
-        policy = {"policy": policy_state(trainer.agent)}
         state = {"trainer": trainer.state_dict(), "score": score, "row": row}
-        data = encode_state("checkpoint", state | policy)
-        self._folder.mkdir(exist_ok=True)
-        write_atomically(self._folder / f"{trainer.frames:012d}.safetensors", data)
-        write_atomically(self._run_folder / POLICY, encode_state("policy", policy))
-        if score is not None and score > self._best_score:
-            write_atomically(self._folder / _BEST, data)
-            self._best_score = score
-        for old in self._newest_first()[self._keep :]:
-            old.unlink()
+        return encode_state("checkpoint", state | {"is_evaluated": self._is_evaluated} | policy)
 
     def restore(self, trainer: Trainer) -> dict[str, Any] | None:
         """Load the newest checkpoint that can be read, and return its row. No file is changed."""
         best, problems = self._folder / _BEST, []
         with suppress(ValueError, OSError):
-            self._best_score = read_state(best, "checkpoint")["score"]
+            state = read_state(best, "checkpoint")
+            if state.get("is_evaluated", False) == self._is_evaluated:  # or they don't compare
+                self._best_score = state["score"]
         for path in self._newest_first() + [best] * best.exists():
             try:
                 state = read_state(path, "checkpoint")

@@ -21,11 +21,14 @@ from .folder import CURVE, FLIGHTS, MASKS, scan_metrics, write_atomically
 
 # Each panel's curves, by their names in the metrics and in its legend.
 _PANELS = {
-    "episode return": {"episode_return": "training"},
-    "success": {"success": "training"},
+    "episode return": {"episode_return": "training", "eval/return": "evaluation"},
+    "success": {"success": "training", "eval/success": "evaluation"},
     "sparsity": {"actor_sparsity": "actor", "critic_sparsity": "critic"},
 }
-_STYLES: dict[str, Any] = {"critic": {"color": "#d9731a", "linestyle": "--"}}
+_STYLES: dict[str, Any] = {
+    "critic": {"color": "#d9731a", "linestyle": "--"},
+    "evaluation": {"color": "#222222", "marker": ".", "linewidth": 1.0},
+}
 _COLOUR, _POINTS, _PIXELS, _MOST_MASKS = "#1f6fb2", 120, 256, 12
 
 

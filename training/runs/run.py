@@ -10,13 +10,16 @@ from pathlib import Path
 from typing import Annotated, Any, Self, cast
 
 from pydantic import Field
+from torchrl.envs import EnvBase
 
 from ...agents.checks import Count, Natural, checked
 from ...agents.masks.census import count_weights
 from ...agents.networks.blueprint import describe_actor
+from ...agents.schedules import crosses
+from ...envs.registry import MadeEnv
 from ..config.memory import check_evaluation
 from ..config.presets import is_complete
-from ..evaluation import Evaluation
+from ..evaluation import Evaluation, keeping_global_generators
 from ..stats import Stats, as_number
 from ..tracking.destination import DEFAULT_EXPERIMENT, chosen
 from ..tracking.tracker import Tracker, resolve_uri, without_passwords
@@ -42,7 +45,9 @@ class Run:
         resume: Whether to load the folder's latest checkpoint into `trainer` and go on from it.
         checkpoint_seconds: The time between checkpoints. There is also one at each end of the run.
         keep_checkpoints: How many of the latest stay, beside the best.
-        eval_episodes: For the final evaluation, by default the task's own number. 0 skips it.
+        eval_episodes: For each evaluation, by default the task's own number. 0 skips the final one.
+        eval_every: The frames between evaluations during training, on envs of their own. They are
+            logged as `eval/return` and `eval/success`, and choose the best checkpoint.
     """
 
     @checked
@@ -59,15 +64,22 @@ class Run:
         checkpoint_seconds: Annotated[float, Field(ge=0)] = 30.0,
         keep_checkpoints: Count = 3,
         eval_episodes: Natural | None = None,
+        eval_every: Natural | None = None,
     ) -> None:
         self.path = Path(run_dir).expanduser().absolute()
         self.summary: dict[str, Any] = {}
         """The contents of summary.json, once the run has ended."""
         self._trainer, self._eval_episodes = trainer, eval_episodes
         check_evaluation(eval_episodes, trainer.env)
+        self._eval_every = eval_every
+        if eval_every and isinstance(trainer.env, EnvBase) and not isinstance(trainer.env, MadeEnv):
+            raise ValueError(
+                "eval_every needs envs of its own, and can't copy this one. Give the trainer an "
+                "env from make_env, or a function that builds one"
+            )
         self._config = None if config is None else files.config_text(config)
         self._is_described = is_complete(config or {})
-        self._checkpoints = Checkpoints(self.path, keep_checkpoints)
+        self._checkpoints = Checkpoints(self.path, keep_checkpoints, bool(eval_every))
         self._checkpoint_seconds, self._signals = checkpoint_seconds, HeldSignals()
         self._recent_episodes, self._recent_returns = 0, 0.0
         self._row: dict[str, Any] | None = None  # of the latest iteration
@@ -115,7 +127,7 @@ class Run:
                 "frames are done already"
             )
         self._note_settings(total_frames)
-        self._is_used = True
+        self._is_used, self._total = True, total_frames
         return self._iterate()
 
     def __enter__(self) -> Self:
@@ -147,7 +159,7 @@ class Run:
                 if count == 0:  # each stage has now been served once
                     trainer = self._trainer
                     _log.info("Backend: %s on %s", trainer.backend, trainer.agent.device)
-                self._write_row(stats)
+                self._record_iteration(stats)
                 yield stats
                 self._amend_row()
                 if self._signals.received or not self._is_open:
@@ -179,6 +191,21 @@ class Run:
         if self._tracker is not None:
             self._tracker.start(beside_training=True)
         self._save()
+
+    def _record_iteration(self, stats: Stats) -> None:
+        trainer, score = self._trainer, None
+        before, is_last = stats.frames - trainer.frames_per_iteration, stats.frames >= self._total
+        try:
+            if self._eval_every and (is_last or crosses(self._eval_every, before, stats.frames)):
+                with keeping_global_generators():
+                    evaluation = trainer.evaluate(episodes=self._eval_episodes or None)
+                score = stats.metrics["eval/return"] = evaluation.mean_return
+                if evaluation.success_rate is not None:
+                    stats.metrics["eval/success"] = evaluation.success_rate
+        finally:
+            self._write_row(stats)
+        if score is not None:  # now, as the loop body may change the actor
+            self._checkpoints.save_if_best(trainer, score, self._row)
 
     def _write_row(self, stats: Stats) -> None:
         row = {key: value for key, value in vars(stats).items() if key not in ("metrics", "notes")}
@@ -215,7 +242,7 @@ class Run:
 
     def _save(self) -> None:
         score = self._recent_returns / self._recent_episodes if self._recent_episodes else None
-        self._checkpoints.save(self._trainer, score, self._row)
+        self._checkpoints.save(self._trainer, None if self._eval_every else score, self._row)
         self._recent_episodes, self._recent_returns, self._saved_at = 0, 0.0, time.monotonic()
 
     def _end(self, status: str, error: BaseException | None) -> None:

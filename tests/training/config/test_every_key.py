@@ -117,6 +117,7 @@ OTHERS |= {
     "env.action_mask",
 }  # in cli/test_own_code.py
 OTHERS |= {"checkpoint_seconds", "keep_checkpoints", "eval_episodes", "diagnostics_every"}
+OTHERS |= {"eval_every"}
 OTHERS |= {"tracking.enabled", "tracking.uri", "tracking.experiment"}
 
 
@@ -274,7 +275,7 @@ def test_the_keys_that_say_how_to_compute():
 def test_the_keys_that_say_what_to_keep(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     skip_pictures(monkeypatch)
-    line = "run_dir=here checkpoint_seconds=0 keep_checkpoints=4 eval_episodes=3 "
+    line = "run_dir=here checkpoint_seconds=0 keep_checkpoints=4 eval_episodes=3 eval_every=32 "
     line += "env.episode_steps=3 tracking.enabled=false tracking.experiment=mine tracking.tags.a=b"
     assert main(["train", *line_of(line)]) == 0
     assert [path.name for path in Path().iterdir()] == ["here"]
@@ -282,7 +283,7 @@ def test_the_keys_that_say_what_to_keep(tmp_path, monkeypatch):
     assert json.loads(Path("here/summary.json").read_text())["eval_episodes"] == 3
     assert (read_record("here")["experiment"], read_record("here")["tags"]) == ("mine", {"a": "b"})
     assert main(["train", "resume=here", "total_frames=80"]) == 0
-    assert len(read_metrics("here")) == 5
+    assert ["eval/return" in row for row in read_metrics("here")] == [0, 1, 0, 1, 1]
 
 
 def test_the_store_is_the_one_named(tmp_path, monkeypatch):
