@@ -4,7 +4,8 @@ This is a plain object because setting an attribute on a TorchRL env costs as mu
 """
 
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from functools import cached_property, partial
 from types import MappingProxyType
@@ -104,6 +105,21 @@ class Episodes(FastPath):
             context.run(proved_task.set, task if is_fast else None)
             context.run(self._renew_pool)
         return step
+
+    @contextmanager
+    def counting_from_stage(self, steps: int) -> Iterator[None]:
+        """For that many steps, `frames` starts at the stage's first, unless another falls due.
+
+        All rollouts of a stage then look alike from Python, and one graph can serve them.
+        """
+        last = self.frames + steps * (self.frames_per_step or self._count)
+        first = next((first for first, _ in self._stages if first <= last), 0)
+        skipped = max(self.frames - first, 0)
+        self.frames -= skipped
+        try:
+            yield
+        finally:
+            self.frames += skipped
 
     def state_dict(self) -> dict[str, Any]:
         return {

@@ -12,6 +12,8 @@ from torchrl.data import Bounded
 from torchrl.envs import EnvBase
 
 from ..agents.networks.modules import Actor
+from ..agents.readout import Reading
+from ..agents.seam import stage
 from ..collectors.fitting import action_specs
 
 _FEWEST_TO_JUDGE = 32  # steps
@@ -33,7 +35,12 @@ class EpisodeTracker:
     def __init__(self) -> None:
         self._running: Tensor | None = None  # [2, env]: the return and length so far
 
-    def add(self, batch: TensorDictBase) -> Finished:
+    def add(self, batch: TensorDictBase) -> Reading:
+        """The fields of `Finished`."""
+        return Reading(self._totals(batch))
+
+    @stage("episodes", always=False)
+    def _totals(self, batch: TensorDictBase) -> Tensor:
         reward, done = (_by_env(batch, ("next", key)) for key in ("reward", "done"))
         gains = torch.stack([reward.double(), torch.ones_like(reward, dtype=torch.float64)])
         if self._running is not None and self._running.shape[1] == len(reward):
@@ -44,7 +51,7 @@ class EpisodeTracker:
         self._running = (gains * ~has_ended).sum(2)
         won = _by_env(batch, ("next", "success")) if ("next", "success") in batch else ~has_ended
         totals = [done.sum(), *(gains * has_ended).sum((1, 2)), (won.bool() & done).sum()]
-        return Finished(*torch.stack(totals).tolist())
+        return torch.stack(totals)
 
     def state_dict(self) -> dict[str, Any]:
         return {"running": self._running}
@@ -74,24 +81,30 @@ def check_finite(
 def non_finite(
     batch: TensorDictBase, steps: int, policy_keys: Collection[Any], copies: Any = True
 ) -> Fault | None:
-    """The first in a batch of `steps` steps, among the `copies` that an array marks.
-
-    It watches each real entry under `next`, and before the step too, but not the `policy_keys`.
-    """
-    given: Any = batch.get("next").items(True, True)
-    real = [key for key, value in given if key != "reward" and value.is_floating_point()]
-    real = [key for key in real if unravel_key(("next", key)) not in policy_keys]
-    watched: list[Any] = [*real, *(("next", key) for key in (*real, "reward"))]
-    keys = [unravel_key(key) for key in watched if key in batch]
-    if math.isfinite(float(sum(batch[key].sum(dtype=torch.float64) for key in keys))):
+    """The first in a batch of `steps` steps, among the `copies` that an array marks."""
+    if math.isfinite(watched_sum(batch, policy_keys)):
         return None
     found = []
-    for key in keys:
+    for key in _watched(batch, policy_keys):
         bad = ~batch[key].isfinite().reshape(batch.numel() // steps, steps, -1).all(-1)
         name = key if isinstance(key, str) else ".".join(key).removeprefix("next.")
         places = np.argwhere(bad.T.cpu().numpy() & copies)
         found += [Fault(step, copy, name) for step, copy in places[:1].tolist()]
     return min(found, default=None)
+
+
+def watched_sum(batch: TensorDictBase, policy_keys: Collection[Any]) -> Any:
+    """It is finite if all that the env gave is."""
+    return sum(batch[key].sum(dtype=torch.float64) for key in _watched(batch, policy_keys))
+
+
+def _watched(batch: TensorDictBase, policy_keys: Collection[Any]) -> list[Any]:
+    """Each real entry under `next`, and before the step too, but not the `policy_keys`."""
+    given: Any = batch.get("next").items(True, True)
+    real = [key for key, value in given if key != "reward" and value.is_floating_point()]
+    real = [key for key in real if unravel_key(("next", key)) not in policy_keys]
+    watched: list[Any] = [*real, *(("next", key) for key in (*real, "reward"))]
+    return [unravel_key(key) for key in watched if key in batch]
 
 
 def out_of_reach(batch: TensorDictBase, env: Any, actor: Any) -> str | None:

@@ -16,6 +16,7 @@ from ..agents.masks.layers import masked_weights
 from ..agents.masks.paths import unreached_caution
 from ..agents.natural.divergence import detached, mean_kl
 from ..agents.networks import adapter
+from ..agents.readout import Reading
 from ..agents.schedules import Change, Masking, Schedule, Work
 from ..agents.surgery.chain import network_of
 from ..agents.surgery.compaction import count_disconnected
@@ -28,6 +29,7 @@ class MaskWatch:
     def __init__(self, agent: Agent, schedules: Sequence[Schedule]) -> None:
         share_masks(nn.ModuleList([agent.actor, agent.critic]))
         self._agent, self._has_warned_of_paths = agent, False
+        self._suspicion: Reading | None = None
         self._cautions = [c for s in schedules if isinstance(s, Masking) for c in s.cautions(agent)]
         for caution in self._cautions:
             warn_once(caution)
@@ -53,9 +55,15 @@ class MaskWatch:
             self._cautions.append(text)
             warn_once(text)
 
+    def look_ahead(self) -> None:
+        """Before an update, whose read of the device then tells `check_sparsity` if it need run."""
+        targets = [t for m in (self._agent.actor, self._agent.critic) for t in masked_weights(m)]
+        flags = [(target.weight.bool() > target.mask).any() for target in targets]
+        self._suspicion = Reading(torch.stack(flags)) if flags else None
+
     def check_sparsity(self) -> None:
-        agent = self._agent
-        if (steps := agent.latest) is None:
+        agent, suspicion, self._suspicion = self._agent, self._suspicion, None
+        if (steps := agent.latest) is None or (suspicion and not any(suspicion.get())):
             return
         for model, run in ((agent.actor, adapter.log_prob), (agent.critic, adapter.value)):
             if leaking := weights_that_leak(model, partial(_on_first_env, run, model, steps)):

@@ -14,7 +14,7 @@ from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
 from ..agents import seam
-from ..agents.algorithms.agent import Agent
+from ..agents.algorithms.agent import Agent, Metrics
 from ..agents.backends import Backend
 from ..agents.backends.threads import Governor
 from ..agents.checks import Count, Natural, Positive, checked
@@ -25,6 +25,7 @@ from ..envs import backend as env_backend
 from ..envs.base import BatchedEnv
 from ..envs.fly import FlyEnv
 from ..envs.registry import MadeEnv
+from . import on_device
 from .diagnostics import Diagnostics, is_due
 from .episodes import EpisodeTracker, Finished, check_finite, env_name, out_of_reach
 from .evaluation import Evaluation, evaluate, keeping_generators
@@ -73,7 +74,7 @@ class Trainer:
         """The settings that bear on what is collected."""
         if collector in ("multi_sync", "ray"):
             self.collection["workers"] = workers
-        self._backend, self._governing = Backend(is_eager=backend == "eager"), nullcontext
+        self._backend, self._governing = Backend(backend == "eager", agent.device), nullcontext
         if agent.device.type == "cpu" and "workers" not in self.collection:  # they'd seem a load
             is_ours = isinstance(env, BatchedEnv)  # another env may need torch's threads
             self._governing = Governor(agent.parameters() if is_ours else None).governing
@@ -245,8 +246,9 @@ class Trainer:
             if not reports and self.iteration.bit_count() <= 1:  # ever more rarely
                 self._check_ratios(batch)
                 self._masks.caution(out_of_reach(batch, self.env, self._actor))
-            finished = finished.plus(self._episodes.add(batch))
-            reports.append(self.agent.update(batch, self.frames / total_frames))
+            totals = self._episodes.add(batch)
+            reports.append(self._learn(batch, self.frames / total_frames))
+            finished = finished.plus(Finished(*totals.get()))
             self.frames += batch.numel()
         self._diagnostics.add_updates(self.agent, batch, reports)  # pyright: ignore[reportPossiblyUnboundVariable]
         now = min(self.frames / total_frames, 1.0)
@@ -299,14 +301,22 @@ class Trainer:
             self.env.frames = self.frames
         self._phase = "collecting"
         try:
-            batch = self._collector.collect()
+            batch = on_device.collect(self._collector, self._backend)
         except Exception as error:
             name = env_name(self.env)
             error.add_note(f"while collecting from {name}, after {self.frames:,} frames")
             raise
-        check_finite(batch, env_name(self.env), self.frames, self._actor.out_keys)
+        if not on_device.can_check_late(self.agent, self.env, self._backend):
+            check_finite(batch, env_name(self.env), self.frames, self._actor.out_keys)
         self._phase = "learning"
         return batch
+
+    def _learn(self, batch: TensorDictBase, progress: float) -> Metrics:
+        if not on_device.can_check_late(self.agent, self.env, self._backend):
+            return self.agent.update(batch, progress)
+        self._masks.look_ahead()
+        with on_device.checking_late(batch, env_name(self.env), self.frames, self._actor.out_keys):
+            return self.agent.update(batch, progress)
 
     def _check_ratios(self, batch: TensorDictBase) -> None:
         """A fault that shows only later gets a warning, so that a long run is not lost to it."""

@@ -55,7 +55,7 @@ def difference(path: FastPath, plain: Callable[..., Any]) -> str | None:
             found = _outcome(path, lambda *args: type(path)(*args).run(), seed)  # pyright: ignore[reportCallIssue]
         except Exception as error:
             return f"the self-check raised {type(error).__name__} ({str(error)[:200]})"
-        wrong = [name for name in wanted | found if not _agree(wanted.get(name), found.get(name))]
+        wrong = [name for name in wanted | found if not agree(wanted.get(name), found.get(name))]
         if not wrong:
             return None
     return f"the fast path failed its self-check, with another {wrong[0]}"  # pyright: ignore[reportPossiblyUnboundVariable]
@@ -75,7 +75,7 @@ def _outcome(path: FastPath, compute: Callable[..., Any], seed: int) -> dict[str
         return {name: torch.as_tensor(value).detach().double() for name, value in observed.items()}
 
 
-def _agree(wanted: Tensor | None, found: Tensor | None) -> bool:
+def agree(wanted: Tensor | None, found: Tensor | None) -> bool:
     if wanted is None or found is None or wanted.shape != found.shape:
         return False
     tolerance = _TOLERANCE * (1 if torch.get_float32_matmul_precision() == "highest" else 10)

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Hashable
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from ..seam import using
 from . import mirrored
 from .check import Declined, FastPath, difference
+from .cuda.graphs import Graphs
 
 # What a run calls each stage, and its fast path. Importing one is what loads Numba.
 _STAGES = {
@@ -24,12 +25,13 @@ _STAGES = {
     "cell": ("The memory", "cell_node", "WrittenOutCell"),
     "fisher": ("The Fisher product", "linearization", "WrittenOutFisher"),
     "sparse": ("The sparse product", "cpu.sparse", "CompiledProducts"),
-    # Envs and collectors keep their own fast paths, and report here.
+    # Envs keep their own fast paths, and report here.
     "task": ("The env's step",),
-    "rollout": ("The rollout",),
 }
 # Stages that hold others, and that only a graph can speed up.
 _GRAPHED = {
+    "rollout": "The rollout",
+    "episodes": "Counting episodes",
     "learning": "PPO's update",
     "proposal": "TRPO's step",
     "trial": "TRPO's line search",
@@ -44,16 +46,28 @@ class Backend:
     middle of a run. Agreement is tested once for each set of shapes.
     """
 
-    def __init__(self, is_eager: bool = False) -> None:
-        self.is_eager = is_eager
+    def __init__(self, is_eager: bool = False, device: torch.device | None = None) -> None:
+        """Only with a `device` does it capture graphs."""
+        self.is_eager, self.graphs = is_eager, Graphs()
+        can_capture = not is_eager and device is not None and device.type in ("cuda", "cpu")
+        self._like = torch.empty(0, device=device) if can_capture else None
         self.notes: list[str] = []
         """Why a stage has not been served by its fastest form."""
         self._has_served = False
         self._verdicts: dict[Hashable, str | None] = {}
 
+    @property
+    def has_graphs(self) -> bool:
+        """On CUDA, and on the CPU in a rehearsal."""
+        return self._like is not None and not self._like.is_cpu
+
     def serve(self, name: str, plain: Callable[..., Any], *args: Any) -> Any:
         if name in _GRAPHED:
-            return plain(*args)
+            if self._like is None or not self.has_graphs:
+                return plain(*args)
+            return self.graphs.serve(
+                name, plain, args, self._like.device, partial(self.report, name)
+            )
         path = None if self.is_eager else self._choose(name, plain, args)
         return plain(*args) if path is None else path.run()
 
@@ -62,7 +76,7 @@ class Backend:
         if reason is None:
             self._has_served = True
             return
-        note = f"{_STAGES[stage][0]} runs on the plain code: {reason}"
+        note = f"{_GRAPHED.get(stage) or _STAGES[stage][0]} runs on the plain code: {reason}"
         if not (self.is_eager or note in self.notes):
             self.notes.append(note)
             _log.warning("%s", note)
@@ -78,7 +92,7 @@ class Backend:
             path = _load(name)(*args)
             mirrored.require_unchanged(path.mirrors)
         except Declined as declined:
-            if declined.args:
+            if declined.args and not (name == "acting" and self.has_graphs):  # a graph holds it
                 self.report(name, declined.args[0])
             return None
         if (key := (name, path.key)) not in self._verdicts:

@@ -20,6 +20,7 @@ from torch.optim import Adam
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torchrl.modules import (
     ProbabilisticActor,
     SafeProbabilisticModule,
@@ -55,7 +56,7 @@ def is_built_in(module: nn.Module) -> bool:
 
 def require_plain_torch(device: torch.device) -> None:
     """No context or global setting that changes or watches what torch's operators do."""
-    modes = [type(mode) for mode in _get_current_function_mode_stack()]
+    modes = _acting(_get_current_function_mode_stack())
     for is_on, what in (
         (device.type != "meta" and torch.is_autocast_enabled(device.type), "autocast is on"),
         (torch.is_anomaly_enabled(), "anomaly detection is on"),
@@ -63,12 +64,17 @@ def require_plain_torch(device: torch.device) -> None:
         (torch.autograd.forward_ad._current_level >= 0, "forward-mode autograd is on"),
         (skip_existing(), "TensorDict skips existing entries"),
         (torch.jit.is_tracing(), "it is being traced"),
-        (torch._C._len_torch_dispatch_stack(), "a dispatch mode is on"),
-        (set(modes) - {Unfused, DeviceContext}, "a function mode is on"),
+        (_acting(_get_current_dispatch_mode_stack()), "a dispatch mode is on"),
+        (modes - {Unfused, DeviceContext}, "a function mode is on"),
         (any(getattr(modules, f"_global{name}") for name in HOOKS), "all modules have a hook"),
     ):
         if is_on:
             raise Declined(what)
+
+
+def _acting(modes: list[Any]) -> set[type]:
+    """The kinds of mode, but for those by which the CUDA backend records."""
+    return {type(mode) for mode in modes if not hasattr(mode, "only_watches")}
 
 
 def require_built_in(model: Any, role: str, *, any_layers: bool = False) -> None:

@@ -23,6 +23,7 @@ from ..networks.recurrent import State
 from .cell import FixedCell
 from .check import Declined, FastPath, described, random_steps, randomised
 from .cuda.replay import recorded
+from .cuda.tape import recorder
 from .guards import require_built_in, require_plain_torch, require_unwatched
 from .mirrored import NETWORKS
 from .rule import rule_of
@@ -84,7 +85,7 @@ class LinearizedFisher(Fisher):
 
     def __matmul__(self, vector: Tensor) -> Tensor:
         vector = vector.detach()
-        if not self._outputs.is_cuda:
+        if not self._outputs.is_cuda or recorder():  # a larger graph will hold this product
             return super().__matmul__(vector)
         unflatten(self._parameters, vector)  # a replay would broadcast a vector of the wrong shape
         self._products += 1

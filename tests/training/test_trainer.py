@@ -13,7 +13,7 @@ def test_episode_totals_equal_a_loop_over_steps():
     collector, tracker = rollouts(env, networks(env)[0], steps=2), EpisodeTracker()
     found, returns, lengths, running = Finished(), [], [], [[] for _ in range(6)]
     for _ in range(8):
-        found = found.plus(tracker.add(batch := collector.collect()))
+        found = found.plus(Finished(*tracker.add(batch := collector.collect()).get()))
         for rewards, row in zip(running, batch["next"], strict=True):
             for step in row:
                 rewards.append(step["reward"].item())

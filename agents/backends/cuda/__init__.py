@@ -1,1 +1,1 @@
-"""CUDA graphs."""
+"""CUDA graphs of the plain code. `graphs.py` says how the parts fit."""
