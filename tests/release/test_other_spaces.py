@@ -30,7 +30,9 @@ def test_an_export_gives_a_stored_policy_its_envs_numbering(tmp_path):
     line = f"train agent=ppo env=gym env.id=Sampledgoal-v0 {tiny}"
     assert main([*line.split(), f"run_dir={run}"]) == 0
     shutil.copy(RECORDED / "spaces" / "goal.safetensors", run / POLICY)
-    assert main(["export", str(run), "--format", "torch"]) == 0
+    for format in "c", "torch":
+        assert main(["export", str(run), "--format", format]) == 0
+    assert "whole numbers, -1 to " in (run / "export" / "policy.h").read_text()
     seen = env.reset()
     (action,) = torch.export.load(run / "export" / "policy.pt2").module()(seen["observation"])
     assert action.equal(load_policy(run)(seen)["action"] - 1)

@@ -112,6 +112,7 @@ def test_a_run_exports(name, expected):
     import onnxruntime
 
     old = expected["runs"][name]
+    sparsefly(f"export runs/{name} --format c")  # which compiles it and checks it
     sparsefly(f"export runs/{name}")
     session = onnxruntime.InferenceSession(f"runs/{name}/export/policy.onnx")
     program = torch.export.load(f"runs/{name}/export/policy.pt2").module()

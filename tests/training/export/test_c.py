@@ -257,6 +257,19 @@ def test_columns_at_the_edge_of_an_index_type(tmp_path, inputs):
     assert_acts_alike(stirred(actor, env), env, tmp_path, flags=CHECKED)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("hidden", "memory", "flags"),
+    [((256, 250), None, ["-O3"]), ((61, 70), "lstm", ["-O1", *CHECKED])],
+)
+def test_this_cpus_own_instructions(tmp_path, hidden, memory, flags):
+    """With AVX-512, the rows' inputs are shuffled in registers."""
+    options = {"hidden": hidden, "memory": memory, "sparsity": 0.75, "allocation": "uniform"}
+    actor = stirred(make_actor(env := real_env(9, 12), **options), env)
+    assert_acts_alike(actor, env, tmp_path, flags=[*flags, "-march=native"])
+    assert "    shuffled(" in (tmp_path / "policy.c").read_text()
+
+
 def test_tanh_is_as_close_as_the_source_says(tmp_path):
     actor = Actor(
         Network((1,), [nn.Linear(1, 1), nn.Tanh(), AppendLogStd(1)], False), HEADS["gaussian"]

@@ -1,5 +1,7 @@
 """The C functions that a step may call. Their loops are shaped so that GCC vectorises at -O2."""
 
+from . import avx512
+
 BLOCK = 32  # rows of `dense`, whose sums fill eight SSE registers
 SLICE = 8  # rows of `sparse`
 LANES = 8  # -O2 vectorises only a loop whose length is a known multiple of the vector's
@@ -37,7 +39,9 @@ static void dots(const float *w, const float *bias, int rows, int columns, const
             for (int i = 0; i < 8; i++) low[i] += w[column + i] * x[column + i];
             for (int i = 0; i < 8; i++) high[i] += w[column + 8 + i] * x[column + 8 + i];
         }
-        for (int i = 0; i < 8; i++) sum += low[i] + high[i];
+        for (int i = 0; i < 8; i++) low[i] += high[i];
+        for (int i = 0; i < 4; i++) low[i] += low[i + 4];
+        sum += (low[0] + low[2]) + (low[1] + low[3]);
         for (int column = whole; column < columns; column++) sum += w[column] * x[column];
         y[row] = sum;
     }
@@ -45,7 +49,7 @@ static void dots(const float *w, const float *bias, int rows, int columns, const
 """
 
 
-def _sparse(bits: int) -> str:
+def _sparse(name: str, bits: int) -> str:
     def lanes(statement: str) -> str:  # as a loop, the sums would not stay in registers
         return "\n".join(statement.format(i=i) for i in range(SLICE))
 
@@ -55,7 +59,7 @@ def _sparse(bits: int) -> str:
     return f"""\
 /* y = bias + W x, in sliced ELLPACK form. Rows are sorted by their number of weights, and each
    slice of {SLICE} rows is as long as its first. Weights and columns are [slice][entry][row]. */
-static void sparse{bits}(const float *w, const uint{bits}_t *column, const uint{bits}_t *length,
+static void {name}(const float *w, const uint{bits}_t *column, const uint{bits}_t *length,
                     const float *bias, long slices, const float *x, float *y)
 {{
     for (; slices > 0; slices--, bias += {SLICE}, y += {SLICE}) {{
@@ -121,5 +125,6 @@ KERNELS = {
     "argmax": _ARGMAX,
     "dense": _DENSE,
     "dots": _DOTS,
-    **{f"sparse{bits}": _sparse(bits) for bits in (8, 16, 32)},
+    **{f"sparse{bits}": _sparse(f"sparse{bits}", bits) for bits in (8, 16, 32)},
+    "shuffled": f"#if {avx512.GUARD}\n{avx512.SHUFFLED}#else\n{_sparse('shuffled', 8)}#endif\n",
 }

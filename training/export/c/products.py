@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from . import avx512
 from .kernels import BLOCK, SLICE
 from .source import Source, bits_for
 
@@ -47,7 +48,10 @@ def _whole(c: Source, matrix: np.ndarray, bias: np.ndarray) -> Call:
 def _sliced(c: Source, matrix: Any, bias: np.ndarray, lengths: np.ndarray, bits: int) -> Call:
     row = np.repeat(np.arange(len(bias)), np.diff(matrix.indptr))
     entry = (lengths.cumsum() - lengths)[row // SLICE] + np.arange(matrix.nnz) - matrix.indptr[row]
-    weights, columns = np.zeros((lengths.sum(), SLICE)), np.zeros((lengths.sum(), SLICE), int)
+    kernel, entries = f"sparse{bits}", lengths.sum()
+    if bits == 8 and entries > avx512.CALL_COST + avx512.SLICE_COST * len(lengths):
+        kernel, entries, c.margin = "shuffled", entries + avx512.OVERRUN, avx512.INPUTS
+    weights, columns = np.zeros((entries, SLICE)), np.zeros((entries, SLICE), int)
     weights[entry, row % SLICE], columns[entry, row % SLICE] = matrix.data, matrix.indices
     tables = (
         c.table("weight", weights),
@@ -55,4 +59,4 @@ def _sliced(c: Source, matrix: Any, bias: np.ndarray, lengths: np.ndarray, bits:
         c.table("length", lengths, bits),
         c.table("bias", np.pad(bias, (0, -len(bias) % SLICE))),
     )
-    return lambda x, y: c.line(f"sparse{bits}({', '.join(tables)}, {len(lengths)}, {x}, {y});")
+    return lambda x, y: c.line(f"{kernel}({', '.join(tables)}, {len(lengths)}, {x}, {y});")

@@ -17,13 +17,14 @@ from .kernels import KERNELS, LANES, SLICE
 class Source:
     def __init__(self, ids: int) -> None:
         self.place, self.used = np.full(ids, -1), 0
+        self.margin = SLICE  # at the end of `v`, for kernels that work on whole vectors
         self._tables: list[str] = []
         self._lines: list[str] = []
         self._depth = 1
 
     @property
     def work_size(self) -> int:
-        return self.used + SLICE  # a sparse product writes a whole last slice
+        return self.used + self.margin
 
     def line(self, *statements: str) -> None:
         self._lines += ["    " * self._depth + each for each in statements]

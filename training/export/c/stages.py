@@ -58,10 +58,9 @@ class Sense:
         used, x = np.r_[reals, choices], f"v[{start} + i]"
         if self.mean is not None and len(used):
             coarse = self.mean[used].astype(np.float32)  # two floats, so that no digit is lost
-            parts = [c.table("mean", part) for part in (coarse, self.mean[used] - coarse)]
-            scaled = (
-                f"({x} - {parts[0]}[i] - {parts[1]}[i]) * {c.table('gain', self.gain[used])}[i]"
-            )
+            parts = filter(np.any, (coarse, self.mean[used] - coarse))
+            centred = " - ".join([x, *(f"{c.table('mean', part)}[i]" for part in parts)])
+            scaled = f"({centred}) * {c.table('gain', self.gain[used])}[i]"
             limits = f"{literal(-self.limit)}, {literal(self.limit)}"
             c.each(len(used), f"{x} = clamp({scaled}, {limits});", vectorise=True)
         elif (self.gain[used] != 1).any():
