@@ -30,6 +30,7 @@ from .networks.build import make_actor, make_critic
 from .networks.cells import ResettableLSTM as _ResettableLSTM
 from .networks.normalizer import Normalizer
 from .networks.recurrent import Cell
+from .networks.sequential import SparseSequential
 from .schedules import SET, GradualPruning, RigL, Schedule, UnitPruning
 from .surgery import compact, remove_units, replace_module, resize_to
 
@@ -49,6 +50,7 @@ __all__ = [
     "RigL",
     "Schedule",
     "SparseLinear",
+    "SparseSequential",
     "StepLearner",
     "TRPOLoss",
     "TrustRegion",

@@ -13,28 +13,12 @@ import numpy as np
 import torch
 from torch import nn
 
-from sparsefly.agents.masks.apply import apply_masks
-from sparsefly.agents.masks.layers import set_execution
-from sparsefly.agents.masks.sparse_linear import SparseLinear
-from sparsefly.agents.networks.network import Network
-from sparsefly.agents.seam import using
+from sparsefly.agents import SparseLinear, SparseSequential, apply_masks, set_execution
 
 WIDTH = 1024
 SHAPES = [(64, 64), (192, 192), (256, 256), (512, 512), (1024, 1024), (32, 1024), (1024, 32)]
 SPARSITIES = [0.5, 0.7, 0.8, 0.9, 0.99]
 BATCHES = [1, 16, 256, 1024]
-
-
-class BuiltIn(nn.Module):
-    """The layers as the network of a built-in actor or critic, which an agent calls."""
-
-    def __init__(self, layers: nn.Sequential) -> None:
-        super().__init__()
-        self.network = Network([WIDTH], layers, normalize=False)
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        with using():
-            return self.network(x.unsqueeze(0))[0].squeeze(0)
 
 
 def masked_pair(outputs: int, inputs: int, sparsity: float) -> tuple[nn.Module, nn.Module]:
@@ -81,7 +65,7 @@ def timings(
 
 
 def networks(sparsity: float, activation: type[nn.Module]) -> list[nn.Module]:
-    """Masked dense, then masks and edge lists in a `Sequential`, then the same as built in."""
+    """Masked dense, then masks and edge lists in a `Sequential`, then in a `SparseSequential`."""
     dense, masked = zip(*(masked_pair(WIDTH, WIDTH, sparsity) for _ in range(3)), strict=True)
     listed = []
     for layer in masked:
@@ -90,12 +74,12 @@ def networks(sparsity: float, activation: type[nn.Module]) -> list[nn.Module]:
     own = [
         nn.Sequential(a, activation(), b, activation(), c) for a, b, c in (dense, masked, listed)
     ]
-    return own + [BuiltIn(copy.deepcopy(layers)) for layers in own[1:]]
+    return own + [SparseSequential(*copy.deepcopy(layers)) for layers in own[1:]]
 
 
 def show_network(span: float) -> None:
     print(f"Three layers of {WIDTH} × {WIDTH}, batch 256")
-    print(f"{'':36}{'nn.Sequential':^36}{'built-in network':^36}")
+    print(f"{'':32}{'nn.Sequential':^36}{'SparseSequential':^36}")
     print(f"{'sparsity':>14}{'masked dense':>18}" + f"{'masks':>18}{'edge lists':>18}" * 2)
     for activation, sparsity in itertools.product((nn.ReLU, nn.Tanh), (0.9, 0.99)):
         times = timings(networks(sparsity, activation), 256, (WIDTH, WIDTH), burst=5, span=span)

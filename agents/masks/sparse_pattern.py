@@ -52,7 +52,7 @@ class Pattern:
     def forward(self, values: Tensor, x: Tensor, bias: Tensor | None = None) -> Tensor:
         """x Wᵀ + bias."""
         _check("the values", values, self.edges)
-        _check("the input", x, len(x), self.in_features, like=values)
+        _check("the input", x, x.shape[0], self.in_features, like=values)
         if bias is not None:
             _check("the bias", bias, self.out_features, like=values)
         return self.matrix(matrix_for(x)).multiply(values, x, bias)
@@ -60,20 +60,20 @@ class Pattern:
     def backward_input(self, values: Tensor, grad: Tensor) -> Tensor:
         """grad W."""
         _check("the values", values, self.edges)
-        _check("the gradient", grad, len(grad), self.out_features, like=values)
+        _check("the gradient", grad, grad.shape[0], self.out_features, like=values)
         return self.matrix(matrix_for(grad), transposed=True).multiply(values, grad, None)
 
     def backward_values(self, grad: Tensor, x: Tensor) -> Tensor:
         """The active entries of gradᵀ x."""
-        _check("the input", x, len(x), self.in_features)
-        _check("the gradient", grad, len(x), self.out_features, like=x)
+        _check("the input", x, x.shape[0], self.in_features)
+        _check("the gradient", grad, x.shape[0], self.out_features, like=x)
         return self.matrix(matrix_for(x)).correlate(grad, x)
 
     def backward(self, values: Tensor, grad: Tensor, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The gradients of the input, the values and the bias, in one pass."""
         _check("the values", values, self.edges)
-        _check("the input", x, len(x), self.in_features, like=values)
-        _check("the gradient", grad, len(x), self.out_features, like=values)
+        _check("the input", x, x.shape[0], self.in_features, like=values)
+        _check("the gradient", grad, x.shape[0], self.out_features, like=values)
         return self.matrix(matrix_for(x), transposed=True).pull(values, grad, x)
 
     def matrix(self, kind: type[_Kind], transposed: bool = False) -> _Kind:

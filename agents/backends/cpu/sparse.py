@@ -13,7 +13,7 @@ from ..check import Declined, FastPath
 from ..threads import kernel_threads
 from .launch import compiled_for
 from .simd import LANES
-from .sparse_kernels import BLOCK, IDENTITY, WIDE, put, sweep, take
+from .sparse_kernels import BLOCK, IDENTITY, WIDE, line_start, put, sweep, take
 
 _COST = 4  # of a multiply-add here, in dense ones
 _NONE = np.empty(0, np.float32)
@@ -73,7 +73,7 @@ class CompiledMatrix(Matrix):
             is_tiled,
             (rows, features, width),
             activation,
-            empty(kernel_threads(), room).numpy(),
+            np.empty((kernel_threads(), room + LANES), np.float32),
         )
 
     def _sorted(self, values: Tensor) -> np.ndarray:
@@ -137,7 +137,7 @@ def tiles(rows: int, features: int) -> Tensor:
     # NumPy asks for huge pages. Faulting in small ones can take longer than the product.
     width = _width(rows)
     room = np.empty(-(-rows // width) * features * width + LANES, np.float32)
-    start = -room.ctypes.data // 4 % LANES  # of a cache line
+    start = line_start(room)
     return torch.from_numpy(room[start : start - LANES].reshape(-1, features, width))
 
 

@@ -19,6 +19,7 @@ from ...masks.sparse_linear import SparseLinear
 from ...masks.sparse_pattern import Pattern
 from ...natural.unfused import Unfused
 from ...networks.network import in_turn
+from ...seam import using
 from ..check import Declined, FastPath
 from ..guards import alteration, require_plain_torch
 from .launch import compiled_for
@@ -42,10 +43,13 @@ class SparseChain(FastPath):
     key, device = None, torch.device("cpu")
 
     def __init__(self, layers: Sequence[nn.Module], x: Tensor) -> None:
-        if is_traced(x) or not compiled_for(x) or not x.numel():
+        if is_traced(x) or not compiled_for(x) or not (x.ndim and x.numel()):
             raise Declined
         self._layers, self._x = list(_unnested(layers)), x
-        patterns: list[Any] = [_sparse_pattern(layer, len(x)) for layer in self._layers]
+        # Other layers, such as convolutions, may take more axes for each row.
+        is_linear = self._layers and isinstance(self._layers[0], nn.Linear)
+        rows = x.numel() // x.shape[-1] if is_linear else x.shape[0]
+        patterns: list[Any] = [_sparse_pattern(layer, rows) for layer in self._layers]
         # A Fisher product differentiates twice, for which the layers would have to run again.
         if not any(patterns) or Unfused in map(type, _get_current_function_mode_stack()):
             raise Declined
@@ -58,7 +62,7 @@ class SparseChain(FastPath):
         while (place := self._neighbour(patterns, max(self._links), 1)) is not None:
             before = _ACTIVATIONS.get(type(self._layers[place - 1]), IDENTITY)
             self._links[place] = _Link(before, patterns[place])
-        if not start and x.shape[1:] != (self._links[0].pattern.in_features,):
+        if not start and x.shape[-1] != self._links[0].pattern.in_features:
             raise Declined
 
     def _neighbour(self, patterns: list[Any], place: int, step: int) -> int | None:
@@ -72,15 +76,22 @@ class SparseChain(FastPath):
         return other if first.out_features == second.in_features else None
 
     def run(self) -> Tensor:
-        layers, links, x = self._layers, self._links, self._x
-        if start := min(links):
-            return in_turn(layers[start:], in_turn(layers[:start], x))
-        tensors = []
-        for place, link in links.items():
-            weights, bias = _weights(layers[place]), masked_weight(layers[place], "bias")
+        start, stop = min(self._links), max(self._links) + 1
+        with using():
+            if start:  # only then is it known what the chain is given
+                return in_turn(self._layers[start:], in_turn(self._layers[:start], self._x))
+            x, rest = self._chained(self._x), self._layers[stop:]
+            return in_turn(rest, x) if rest else x
+
+    def _chained(self, x: Tensor) -> Tensor:
+        tensors: list[Any] = [x if x.ndim == 2 else x.reshape(-1, x.shape[-1])]
+        for place, link in self._links.items():
+            layer = self._layers[place]
+            values, bias = edge_values(link.pattern, _weights(layer)), masked_weight(layer, "bias")
             # A copy, so that an optimiser may step before the backward pass, as with a dense layer.
-            tensors += edge_values(link.pattern, weights), None if bias is None else bias.clone()
-        return in_turn(layers[max(links) + 1 :], _Chain.apply(list(links.values()), x, *tensors))
+            tensors += values, None if bias is None else bias.clone()
+        out = _Chain.apply(list(self._links.values()), *tensors)
+        return out if x.ndim == 2 else out.view(*x.shape[:-1], -1)
 
     def sample(self) -> tuple[Any, ...]:
         inputs, outputs = (torch.rand(40, 50, device="cpu") < 0.2).nonzero().T
@@ -143,7 +154,7 @@ class _Chain(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, links: list[_Link], *tensors: Any) -> Tensor:
-        flow, rows, last = [tensors[0]], len(tensors[0]), len(links) - 1
+        flow, rows, last = [tensors[0]], tensors[0].shape[0], len(links) - 1
         for n, (_, pattern) in enumerate(links):
             size, after = pattern.out_features, IDENTITY if n == last else links[n + 1].before
             flow.append(empty(rows, size) if n == last else tiles(rows, size))
@@ -156,7 +167,7 @@ class _Chain(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
         (grad,), saved, needed = cotangents, ctx.saved_tensors, ctx.needs_input_grad[1:]
-        tensors, flow, rows = saved[: len(needed)], saved[len(needed) :], len(grad)
+        tensors, flow, rows = saved[: len(needed)], saved[len(needed) :], grad.shape[0]
         if not is_last_order(grad):
             return None, *_by_autograd(ctx.links, tensors, needed, grad)
         found: list[Any] = []

@@ -33,7 +33,7 @@ def sweep(
     """
     starts, columns, values, bias, sums, totals = matrix
     (x, partner, out), (samples, features, width) = operands, sizes
-    height, room, scratch = len(starts) - 1, BLOCK * width, rooms[part]
+    height, room, scratch = len(starts) - 1, BLOCK * width, rooms[part][line_start(rooms[part]) :]
     tiles, padded = -(-samples // width), -(-height // LANES) * LANES
     for index in range(tiles):
         if len(partner):  # threads split the rows, never the batch, so each sum has one order
@@ -65,6 +65,12 @@ def sweep(
                 _activate(activation, block[: rows * width])
             if len(out) and not is_tiled[2]:
                 _transpose(block, width, rows, count, out[flat:], height)
+
+
+@kernel
+def line_start(array: Any) -> int:
+    """Where its first whole cache line starts."""
+    return -np.intp(array.ctypes.data) // 4 % LANES
 
 
 @inlined

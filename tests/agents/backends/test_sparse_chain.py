@@ -1,4 +1,4 @@
-"""Sparse layers in a built-in network, against dense float64 ones."""
+"""Sparse layers that run as one node, against dense float64 ones."""
 
 from itertools import pairwise
 
@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
+from toys import Toy
 
-from sparsefly.agents import SparseLinear, apply_masks, set_execution
+from sparsefly.agents import SparseLinear, SparseSequential, apply_masks, make_critic, set_execution
 from sparsefly.agents.backends import Backend
 from sparsefly.agents.backends.cpu import sparse_chain
-from sparsefly.agents.networks.network import in_turn
 from sparsefly.agents.seam import using
 
 BACKEND = Backend()
@@ -37,7 +37,7 @@ def three(kinds=("auto", "sparse", "listed"), sizes=(5, 40, 37, 3), density=0.3)
 
 def fast(layers, x):
     with using(BACKEND):
-        out = in_turn(layers, x)
+        out = SparseSequential(*layers)(x)
     assert not BACKEND.notes
     return out
 
@@ -102,6 +102,33 @@ def test_it_is_one_node_whose_output_is_an_ordinary_tensor():
     assert_close(
         layers[0].bias.grad, torch.autograd.grad(2 * dense(layers, x).sum(), layers[0].bias)[0]
     )
+
+
+@pytest.mark.parametrize("batch", [(), (2, 3)])
+def test_any_batch_axes_with_no_trainer(batch):
+    layers, x = SparseSequential(nn.Identity(), *three()), torch.randn(*batch, 5)
+    out = layers(x)
+    assert is_chain(out._base)
+    assert_close(out, dense(layers, x))
+
+
+def test_a_built_in_network_is_one_node_within_an_agent_alone():
+    network = make_critic(Toy(), hidden=(40, 40), sparsity=0.5).network
+    set_execution(network.layers[2], "sparse")
+    plain = network(x := torch.randn(2, 9, 3))[0]
+    with using(BACKEND):
+        out = network(x)[0]
+    assert is_chain(out._base)
+    assert len(out._base.grad_fn.links) == 3
+    assert not is_chain(plain._base)
+    assert_close(out, plain)
+
+
+def test_transforms_get_the_layers_one_by_one():
+    layers, x = SparseSequential(*three()), torch.randn(4, 5)
+    wanted = torch.func.jacrev(lambda x: dense(layers, x))(x)
+    assert_close(torch.func.jacfwd(layers)(x), wanted)
+    assert_close(torch.fx.symbolic_trace(layers)(x), dense(layers, x))
 
 
 def test_a_layer_that_is_used_twice_and_batched_gradients():
