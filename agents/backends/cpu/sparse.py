@@ -91,7 +91,7 @@ class CompiledMatrix(Matrix):
     @cached_property
     def _orders(self) -> tuple[np.ndarray, np.ndarray] | None:
         """The order that sorts the edges and its inverse, or None if they are sorted."""
-        order = self._compressed[2].numpy().view(np.uint64)
+        order = self._compressed[2].numpy().astype(np.uint32)
         if (order[1:] > order[:-1]).all():
             return None
         inverse = np.empty_like(order)

@@ -18,7 +18,6 @@ from .simd import LANES, load, load_splat, multiply_add, splat, store, sum_lanes
 WIDE = 4 * LANES  # samples in a tile: as many sums as fit in AVX2's registers
 BLOCK = 256  # rows of the matrix that are turned together, in runs long enough to be prefetched
 IDENTITY, RELU, TANH = range(3)
-_AHEAD = 4096  # floats
 
 
 @Threaded
@@ -189,15 +188,9 @@ def take(source: Any, places: Any, out: Any) -> None:
 
 @kernel
 def put(source: Any, places: Any, out: Any) -> None:
-    """Zeros go just ahead of the places, so that sorted ones are written in the cache."""
-    cleared = 0
+    _clear(out)
     for i in range(len(places)):
-        place = np.intp(places[i])
-        if place >= cleared:
-            _clear(out[cleared : place + _AHEAD])
-            cleared = place + _AHEAD
         out[places[i]] = source[i]
-    _clear(out[cleared:])
 
 
 @inlined
