@@ -45,8 +45,9 @@ CASES = [
     Case("lstm", "E", "update", ("ppo",)),
     Case("fisher", "D", "update"),
     Case("fisher", "memory", "update"),
-    Case("layer", "wide", "update"),
-    Case("sparse", "wide", "update"),
+    Case("layers", "wide", "update"),
+    Case("layer", "wide", "update", ("layers",)),
+    Case("sparse", "wide", "update", ("layers",)),
 ]
 
 
