@@ -1,5 +1,7 @@
 """Products with a sparse matrix, for float32 on the CPU. `Pattern` checks their operands."""
 
+import weakref
+from collections import deque
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -17,6 +19,10 @@ from .sparse_kernels import BLOCK, IDENTITY, WIDE, line_start, put, sweep, take
 
 _COST = 4  # of a multiply-add here, in dense ones
 _NONE = np.empty(0, np.float32)
+
+# Memory for `tiles` is used again, as faulting in new pages can take longer than a product.
+_spare: deque[np.ndarray] = deque(maxlen=6)
+_LARGEST_SPARE = 2**22  # floats
 
 
 class CompiledMatrix(Matrix):
@@ -134,11 +140,18 @@ def empty(*shape: int) -> Tensor:
 
 def tiles(rows: int, features: int) -> Tensor:
     """Room for a batch as [tile, feature, sample], which the kernels use as it lies."""
-    # NumPy asks for huge pages. Faulting in small ones can take longer than the product.
     width = _width(rows)
-    room = np.empty(-(-rows // width) * features * width + LANES, np.float32)
-    start = line_start(room)
-    return torch.from_numpy(room[start : start - LANES].reshape(-1, features, width))
+    size = -(-rows // width) * features * width
+    try:
+        room = _spare.pop()
+    except IndexError:
+        room = _NONE
+    if len(room) < size + LANES:
+        room = np.empty(size + LANES, np.float32)  # NumPy asks for huge pages, unlike torch
+    array = room[line_start(room) :][:size].reshape(-1, features, width)
+    if size <= _LARGEST_SPARE:
+        weakref.finalize(array, _spare.append, room)  # when the last tensor on it has gone
+    return torch.from_numpy(array)
 
 
 def _width(rows: int) -> int:

@@ -172,6 +172,14 @@ def test_what_does_not_fit_never_reaches_a_kernel():
         fast(layers, torch.randn(8, 5))
 
 
+def test_a_kept_graph_keeps_its_activations_through_later_calls():
+    layers, x = three(), torch.randn(70, 5, requires_grad=True)
+    kept, wanted = fast(layers, x).sum(), torch.autograd.grad(dense(layers, x).sum(), x)
+    for rows in (70, 3, 200):
+        derivatives(fast, layers, torch.randn(rows, 5))
+        assert_close(torch.autograd.grad(kept, x, retain_graph=True), wanted)
+
+
 def test_nan_stays_in_its_sample():
     layers, x = three(density=1.0), torch.randn(70, 5)
     x[66, 2] = torch.nan
