@@ -67,7 +67,7 @@ def sweep(
 
 
 @kernel
-def line_start(array: Any) -> int:
+def line_start(array: Any) -> Any:
     """Where its first whole cache line starts."""
     return -np.intp(array.ctypes.data) // 4 % LANES
 
