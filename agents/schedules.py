@@ -100,6 +100,11 @@ def crosses(interval: float, before: float, now: float) -> bool:
     return interval == 0 or math.floor(now / interval) > math.floor(before / interval)
 
 
+def _has_reached(model: nn.Module, sparsity: float) -> bool:
+    count = count_weights(model)
+    return count.active <= round((1 - sparsity) * count.total)
+
+
 def _latest(agent: Agent) -> TensorDictBase | None:
     """None only while a lag holds back the first update."""
     if agent.latest is None and not agent.lagging:
@@ -153,7 +158,8 @@ class GradualPruning(Masking):
     def cautions(self, agent: Agent) -> list[str]:
         found = super().cautions(agent)
         for model in self._models(agent):
-            if 0 < (start := count_weights(model).sparsity) < (end := self._target(agent, model)):
+            start, end = count_weights(model).sparsity, self._target(agent, model)
+            if start and not _has_reached(model, end):
                 role = "actor" if model is agent.actor else "critic"
                 found.append(
                     f"the {role} starts with {start:.1%} of its weights masked, and GradualPruning "
@@ -174,7 +180,8 @@ class GradualPruning(Masking):
             steps = steps[: math.ceil(_FRAMES_TO_PRUNE_BY / steps.shape[1])]
         for model in self._models(agent):
             run, scales = adapter.value if model is agent.critic else adapter.log_prob, None
-            final = self._target(agent, model)
+            if _has_reached(model, final := self._target(agent, model)):
+                continue
             sparsity = pruning.cubic_sparsity(final, progress)
             if self.by == "fisher" and steps is not None:
                 scales = pruning.sensitivities(model, partial(run, model, steps))

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from .export import export_policy as export_policy
     from .runs.folder import read_config as read_config
     from .runs.folder import read_metrics as read_metrics
+    from .runs.origin import init_from as init_from
     from .runs.policy_file import load_policy as load_policy
     from .runs.run import Run as Run
     from .tracking.tracker import send_run as send_run
@@ -23,6 +24,7 @@ _MODULES = {
     "build_trainer": "config.experiment",
     "evaluate": "evaluation",
     "export_policy": "export",
+    "init_from": "runs.origin",
     "load_policy": "runs.policy_file",
     "main": "cli",
     "read_config": "runs.folder",

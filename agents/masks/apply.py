@@ -99,9 +99,9 @@ def _plan(
 ) -> dict[nn.Parameter, Tensor]:
     """The checked mask of each parameter that is to get one."""
     places = holders(model)
-    named = {_short(path): p for path, p in model.named_parameters(remove_duplicate=False)}
-    wanted = {_short(path): (path, _adopted_mask(*where)) for path, where in pruned.items()}
-    wanted |= {_short(str(path)): (path, values) for path, values in masks.items()}
+    named = {short_name(path): p for path, p in model.named_parameters(remove_duplicate=False)}
+    wanted = {short_name(path): (path, _adopted_mask(*where)) for path, where in pruned.items()}
+    wanted |= {short_name(str(path)): (path, values) for path, values in masks.items()}
     plan = _unshared(model)
     given: dict[nn.Parameter, str] = {}
     for key, (path, values) in wanted.items():
@@ -138,7 +138,7 @@ def _unshared(model: nn.Module) -> dict[nn.Parameter, Tensor]:
     return found
 
 
-def _short(path: str) -> str:
+def short_name(path: str) -> str:
     """So that the masks of a saved actor or critic fit its network, compiled or not."""
     return _BEFORE_A_NETWORK.sub("", plain_name(path))
 

@@ -8,10 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ..masks.layers import Masked, stored_weight
 from ..optimizers import move_state
 from .layer_specs import Units, holds
+
+companions: Any = WeakIdKeyDictionary()
+"""For a parameter, a tensor of its shape that loses the same units: a run's initial weights."""
 
 
 class Cut(NamedTuple):
@@ -122,4 +126,6 @@ def _swap(
         # A new Parameter, because a graph that is still alive remembers the shape of the old one.
         new = nn.Parameter(new, old.requires_grad)
         move_state(optimizers, old, new, change)
+        if old in companions:
+            companions[new] = change(companions[old])
     setattr(layer, name, new)

@@ -51,7 +51,8 @@ def finished_runs(folders: Sequence[Path]) -> Iterator[Result]:
     for folder in found.values():
         try:
             config, summary = flatten(read_config(folder)), read_json(folder / SUMMARY)
-            used = flatten(read_json(folder / RECORD).get("settings", {}))
+            record = read_json(folder / RECORD)
+            used, origin = flatten(record.get("settings", {})), record.get("origin")
         except (ValueError, OSError) as error:
             skip(folder, str(error))
             continue
@@ -70,6 +71,8 @@ def finished_runs(folders: Sequence[Path]) -> Iterator[Result]:
         for key, value in used.items():  # what a config from Python may leave out, or misstate
             if settings.setdefault(key, value) != value:
                 settings[f"{key} (used)"] = value
+        if isinstance(origin, dict):  # runs pool if their origins do
+            settings |= {"init.run": origin.get("settings"), "init.weights": origin.get("weights")}
         scores = {key: value for key, value in summary.items() if type(value) in (int, float)}
         yield Result(folder, settings, config.get("seed"), scores, idle)
 

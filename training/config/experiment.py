@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ...agents import UnitPruning, make_actor, make_critic
+from ...agents import Agent, UnitPruning, make_actor, make_critic
 from ...agents.connectome import make_connectome_actor
 from ...agents.masks.files import load_masks
 from ...agents.masks.layers import set_execution
@@ -17,8 +17,10 @@ from ...agents.schedules import Schedule
 from ...envs.gym.adapter import GymEnv
 from ...envs.recipe import Recipe
 from ...envs.registry import MadeEnv, make_from
+from ..runs.folder import saved_nothing
+from ..runs.origin import fresh_seed, init_from
 from ..trainer import Trainer
-from .files import flatten
+from .files import flatten, user_path
 from .imports import allow_import, load
 from .memory import check_memory, estimate_bytes
 from .resolve import Config, resolve
@@ -37,12 +39,8 @@ def build_trainer(config: Config) -> Trainer:
     env = build_env(config)
     for notice in unused_on(env, config):
         logging.getLogger("sparsefly").warning(notice)
-    starts_dense = config["pruning"]["method"] == "gradual"
-    actor = _build_actor(config, env, 0.0 if starts_dense else config["sparsity"])
-    critic = _build_critic(config, env, 0.0 if starts_dense else critic_sparsity(flatten(config)))
-    algorithm = ALGORITHMS[config["agent"]["algorithm"]]
     return Trainer(
-        algorithm(actor, critic, **without(config["agent"], "name", "algorithm")),
+        _build_agent(config, env),
         env,
         frames_per_batch=config["frames_per_batch"],
         collector=config["collector"]["kind"],
@@ -53,6 +51,26 @@ def build_trainer(config: Config) -> Trainer:
         backend=config["backend"],
         diagnostics_every=config["diagnostics_every"],
     )
+
+
+def _build_agent(config: Config, env: MadeEnv) -> Agent:
+    origin, weights, resumed = (
+        config["init"]["run"],
+        config["init"]["weights"],
+        config.get("resume"),
+    )
+    if origin and resumed and not saved_nothing(user_path(resumed)):  # the origin may be gone
+        origin, weights = resumed, "final"
+    if origin and weights == "random":
+        torch.manual_seed(fresh_seed(config["seed"], origin))
+    starts_dense = origin or config["pruning"]["method"] == "gradual"
+    actor = _build_actor(config, env, 0.0 if starts_dense else config["sparsity"])
+    critic = _build_critic(config, env, 0.0 if starts_dense else critic_sparsity(flatten(config)))
+    algorithm = ALGORITHMS[config["agent"]["algorithm"]]
+    agent = algorithm(actor, critic, **without(config["agent"], "name", "algorithm"))
+    if origin:
+        init_from(agent, origin, weights=weights)
+    return agent
 
 
 def unused_on(env: Any, config: Config) -> list[str]:
@@ -135,6 +153,8 @@ def _build_critic(config: Config, env: MadeEnv, sparsity: float) -> Critic:
 
 def _read_masks(config: Config, part: Any) -> Any:
     """Masks by name from one file, or one for each weight matrix from a list of files."""
+    if config["init"]["run"]:
+        return None
     if isinstance(paths := config[part]["masks"], str):
         if not isinstance(masks := load_masks(paths, network=part), dict):
             raise ValueError(

@@ -4,12 +4,15 @@ import logging
 import re
 from collections.abc import Iterator, Sequence
 from difflib import get_close_matches
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from ...agents.connectome.reader import File
 from ..runs.folder import MLFLOW_LINK, StrPath, read_config
+from ..runs.origin import origin_folder
 from .files import INCIDENTAL, OPEN_SECTIONS, Flat, as_read, flatten, is_incidental, nest, user_path
 from .overrides import requested, split_override
 from .presets import GROUPS, default_presets, is_complete, preset_settings, presets, tuned_settings
@@ -40,9 +43,9 @@ def resolve_jobs(jobs: Sequence[Sequence[str]]) -> list[Job]:
     """The jobs of a sweep, in which it is enough that a key has an effect on one job."""
     requests = [requested(overrides) for overrides in jobs]
     flats = [_resolved(asked) for asked in requests]
-    for overrides, flat in zip(jobs, flats, strict=True):
-        resumed = flat["resume"] and user_path(flat["resume"])
-        for folder in filter(None, (resumed, *map(stored_run, overrides))):
+    for overrides, asked, flat in zip(jobs, requests, flats, strict=True):
+        source = user_path(flat["resume"]) if flat["resume"] else _origin(asked)
+        for folder in filter(None, (source, *map(stored_run, overrides))):
             check_code(flat, overrides, folder)
     unused = [unused_keys(flat) for flat in flats]
     everywhere, resolved, said = set(unused[0]).intersection(*unused), [], []
@@ -55,7 +58,8 @@ def resolve_jobs(jobs: Sequence[Sequence[str]]) -> list[Job]:
                     continue
             elif key in everywhere and not (_is_whole(asked) or flat["resume"]):
                 lacks_widths = key.startswith("shrink.") and "shrink.hidden" not in asked
-                if lacks_widths or _never_had_a_memory(key, overrides):
+                lacks_memory = needs[key].startswith("a memory")
+                if lacks_widths or (lacks_memory and _never_had_a_memory(key, overrides)):
                     raise ValueError(message)
             notices.append(message)
             said += [message] * (key in everywhere)
@@ -87,14 +91,45 @@ def _resolved(asked: Flat) -> Flat:
     if (folder := convert("resume", asked.get("resume"), str | None)) is not None:
         return _resumed(folder, asked)
     chosen: Flat = dict(_BEFORE_THE_KEY) if _is_whole(asked) else {}
-    for group in GROUPS:
-        chosen |= preset_settings(group, _preset(group, asked))
+    chosen |= (inherited := _inherited(asked))
+    for group, key in GROUPS.items():
+        if key not in inherited:
+            chosen |= preset_settings(group, _preset(group, asked))
     # Which tuned sections apply follows from what the user and the presets have chosen.
     known = {key: value for key, value in asked.items() if not _refers(value)}
     tuned = tuned_settings(_complete(chosen, known))
     flat = _complete(tuned | chosen, asked)
     _check_together(flat)
     return flat
+
+
+def _origin(asked: Flat) -> Path | None:
+    """The run whose settings are the defaults."""
+    run = asked.get("init.run")
+    if _refers(run):  # such as runs/seed-${seed}
+        known = {key: value for key, value in asked.items() if key != "init.run"}
+        run = _looked_up("init.run", run, _resolved(known))
+    run = convert("init.run", run, File | None)
+    folder = None if run is None or _is_whole(asked) else origin_folder(run)
+    return folder if folder and is_complete(read_config(folder)) else None
+
+
+def _inherited(asked: Flat) -> Flat:
+    """The origin's networks and seed, and its task and its agent unless others are named."""
+    if (folder := _origin(asked)) is None:
+        return {}
+    sections = ["actor", "critic", "connectome", "seed"]
+    if "env.name" not in asked:
+        sections += ["env"]
+    if not asked.keys() & {"agent.name", "agent.algorithm"}:
+        sections += ["agent", "total_frames", "frames_per_batch", "sparsity", "shrink"]
+        sections += ["pruning.critic" if "pruning.method" in asked else "pruning"]
+    left_out = ["actor.masks", "critic.masks", *["critic.sparsity"] * ("agent" not in sections)]
+    return {
+        key: value
+        for key, value in saved_settings(folder).items()
+        if {key, key.partition(".")[0]} & {*sections} and key not in left_out
+    }
 
 
 def saved_config(run_dir: StrPath | None, asked: Flat) -> Config:
@@ -203,7 +238,7 @@ def _check_together(flat: Flat) -> None:
     if flat["env.name"] == "gym" and (taken := flat.keys() & _SET_BY_US):
         raise ValueError(f"{min(taken)} can't be passed on, as sparsefly sets it itself")
     starts_sparse = flat["sparsity"] and flat["pruning.method"] != "gradual"
-    if starts_sparse and flat["actor.kind"] == "connectome":
+    if starts_sparse and not flat["init.run"] and flat["actor.kind"] == "connectome":
         raise ValueError("a connectome sets the sparsity. To prune it, add pruning.method=gradual")
 
 

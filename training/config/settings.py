@@ -19,6 +19,7 @@ from ...agents.masks.sparse_choice import Execution
 from ...agents.networks.build import CellName, make_actor, make_critic
 from ...agents.schedules import Sparsifying
 from ...envs.registry import TASKS, make_env
+from ..runs.origin import init_from
 from ..runs.run import Run
 from ..tracking.destination import default_experiment
 from ..trainer import Trainer
@@ -86,6 +87,8 @@ def settings_for(variants: dict[str, str]) -> Settings:
         "backend": trainer["backend"],
         "diagnostics_every": trainer["diagnostics_every"],
         "sparsity": Setting(Sparsity, sparsity.default),
+        "init.run": Setting(File | None, None),
+        "init.weights": keywords(init_from)["weights"],
         "agent.name": Setting(str, None),
         **{key: Setting(choice_of(names), names[0]) for key, names in all_variants().items()},
         **_under("agent", keywords(ALGORITHMS[variants["agent.algorithm"]], but=("penalties",))),

@@ -5,6 +5,7 @@ from fnmatch import filter as matching
 from .files import Flat
 
 _DENSE = "a sparsity above 0"
+_OWN_MASKS = "init.run=null: the masks are that run's"
 
 
 def critic_sparsity(flat: Flat) -> float:
@@ -14,8 +15,9 @@ def critic_sparsity(flat: Flat) -> float:
 
 
 def has_weights_to_change(flat: Flat) -> bool:
-    """SET and RigL also move the weights of a mask file or a connectome."""
+    """SET and RigL also move the weights of a mask file, a connectome or an earlier run."""
     is_wired = "connectome.form" in flat or flat["actor.masks"] is not None
+    is_wired |= flat["init.run"] is not None
     is_wired |= flat["pruning.critic"] and flat["critic.masks"] is not None
     is_rewired = is_wired and flat["pruning.method"] in ("set", "rigl")
     return bool(flat["sparsity"] or flat["critic.sparsity"] or is_rewired)
@@ -24,7 +26,15 @@ def has_weights_to_change(flat: Flat) -> bool:
 def unused_keys(flat: Flat) -> dict[str, str]:
     """For each such key, what it needs. A key of another variant is not in `flat` at all."""
     method, form = flat["pruning.method"], flat.get("connectome.form")
+    is_new = flat["init.run"] is None
+    draws_weights = is_new or flat["init.weights"] == "random"
     rules = [
+        ("init.weights", not is_new, "a run to start from: init.run=RUN_DIR"),
+        ("*.masks", is_new, _OWN_MASKS),
+        ("*.allocation", is_new, _OWN_MASKS),
+        ("sparsity", is_new or method == "gradual", f"pruning.method=gradual, or {_OWN_MASKS}"),
+        ("critic.sparsity", is_new or method != "none", f"a pruning.method, or {_OWN_MASKS}"),
+        *((key, draws_weights, "init.weights=random") for key in ("*.log_std", "*.*_span")),
         ("*.allocation", method != "gradual", "a random mask: gradual pruning takes pruning.scope"),
         ("critic.allocation", critic_sparsity(flat), "a critic.sparsity above 0"),
         ("actor.allocation", flat["sparsity"], _DENSE),

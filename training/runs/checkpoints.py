@@ -9,6 +9,7 @@ from typing import Any
 from ...agents.storage import encode_state, read_state
 from ..trainer import Trainer
 from .folder import CHECKPOINTS, POLICY, remove_partial_files, write_atomically
+from .initial import InitialWeights
 from .policy_file import policy_state
 
 _BEST = "best.safetensors"
@@ -22,6 +23,7 @@ class Checkpoints:
         self._run_folder, self._folder, self._keep = run_folder, run_folder / CHECKPOINTS, keep
         self._best_score, self._is_evaluated = -math.inf, is_evaluated
         self._unusable: list[Path] = []
+        self.initial = InitialWeights(run_folder)
 
     def save(self, trainer: Trainer, score: float | None, row: dict[str, Any] | None) -> None:
         """Write a checkpoint and the policy file. Older ones go only once the new one is safe.
@@ -35,7 +37,7 @@ class Checkpoints:
         write_atomically(self._run_folder / POLICY, encode_state("policy", policy))
         if score is not None and score > self._best_score:
             self._write_best(data, score)
-        for old in self._newest_first()[self._keep :]:
+        for old in _numbered(self._run_folder)[self._keep :]:
             old.unlink()
 
     def save_if_best(self, trainer: Trainer, score: float, row: dict[str, Any] | None) -> None:
@@ -56,6 +58,7 @@ class Checkpoints:
                         "it was not saved"
                     )
         state = {"trainer": trainer.state_dict(), "score": score, "row": row}
+        state["narrowed"] = self.initial.narrowed(trainer.agent)
         return encode_state("checkpoint", state | {"is_evaluated": self._is_evaluated} | policy)
 
     def restore(self, trainer: Trainer) -> dict[str, Any] | None:
@@ -65,7 +68,7 @@ class Checkpoints:
             state = read_state(best, "checkpoint")
             if state.get("is_evaluated", False) == self._is_evaluated:  # or they don't compare
                 self._best_score = state["score"]
-        for path in self._newest_first() + [best] * best.exists():
+        for path in latest_first(self._run_folder):
             try:
                 state = read_state(path, "checkpoint")
             except ValueError as error:
@@ -77,6 +80,7 @@ class Checkpoints:
             except (KeyError, RuntimeError, ValueError) as error:
                 cause = " ".join(str(error).split())[:300]
                 raise ValueError(f"{path} is from a trainer with other settings: {cause}") from None
+            self.initial.resume(trainer.agent, state.get("narrowed", {}))
             for problem in problems:
                 _log.warning("%s. Resuming from %s instead", problem, path.name)
             return state.get("row")
@@ -89,6 +93,13 @@ class Checkpoints:
             path.replace(path.with_suffix(".unusable"))
         remove_partial_files(self._folder)
 
-    def _newest_first(self) -> list[Path]:
-        found = [path for path in self._folder.glob("*.safetensors") if path.stem.isdecimal()]
-        return sorted(found, key=lambda path: int(path.stem), reverse=True)
+
+def latest_first(run_folder: Path) -> list[Path]:
+    """A run's checkpoints, in the order in which to try them."""
+    best = run_folder / CHECKPOINTS / _BEST
+    return _numbered(run_folder) + [best] * best.exists()
+
+
+def _numbered(run_folder: Path) -> list[Path]:
+    found = (run_folder / CHECKPOINTS).glob("*.safetensors")
+    return sorted((p for p in found if p.stem.isdecimal()), key=lambda p: -int(p.stem))

@@ -18,6 +18,7 @@ StrPath = str | os.PathLike[str]
 FORMAT = 1
 RECORD, CONFIG, METRICS, SUMMARY = "run.json", "config.yaml", "metrics.jsonl", "summary.json"
 POLICY, CHECKPOINTS, MLFLOW_LINK = "policy.safetensors", "checkpoints", "mlflow.json"
+INITIAL = "initial.safetensors"
 CURVE, FLIGHTS, MASKS = "learning_curve.png", "flights.png", "masks.png"
 _LOCK, _PARTIAL = ".lock", ".partial"
 _MOST_REPEATS = 100_000

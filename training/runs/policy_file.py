@@ -18,7 +18,7 @@ from ...envs.registry import resolve_device
 from .folder import POLICY, StrPath
 from .pretrained import located
 
-_SINCE_FORMAT_1 = (".floor", SCALED_KEY)  # their modules know what it means to lack them
+SINCE_FORMAT_1 = (".floor", SCALED_KEY)  # their modules know what it means to lack them
 
 
 def policy_state(agent: Agent) -> dict[str, Any]:
@@ -54,7 +54,7 @@ def load_policy(
         if saved["blueprint"] and "entries" not in saved["blueprint"]:
             read_as_format_1(into, weights)
         own, stored = ({*map(plain_name, each)} for each in (into.state_dict(), weights))
-        lacking = {key for key in own - stored if not key.endswith(_SINCE_FORMAT_1)}
+        lacking = {key for key in own - stored if not key.endswith(SINCE_FORMAT_1)}
         differing = sorted(key for key in lacking | stored - own if not key.endswith("_mask"))
         if differing:
             raise ValueError(f"{path} holds another kind of actor: only one has {differing[0]!r}")

@@ -27,6 +27,7 @@ from ..trainer import Trainer
 from . import folder as files
 from .checkpoints import Checkpoints
 from .description import describe_trainer
+from .origin import starts
 from .provenance import provenance
 from .signals import HeldSignals
 
@@ -95,6 +96,9 @@ class Run:
                 self._record |= provenance()
                 for stale in (files.CONFIG, files.MLFLOW_LINK):  # of a start that failed
                     (self.path / stale).unlink(missing_ok=True)
+            self._start = starts.get(trainer.agent)
+            if self._is_new and self._start is not None:
+                self._record["origin"] = self._start.origin
             self._record["experiment"] = chosen(experiment) or self._record["experiment"]
             self._record["tags"] |= {str(key): str(value) for key, value in (tags or {}).items()}
             self._notices: list[str] = self._record.get("notices", [])  # for the summary
@@ -187,6 +191,8 @@ class Run:
             files.write_atomically(self.path / files.CONFIG, self._config.encode())
         for stale in (files.SUMMARY, files.CURVE, files.FLIGHTS, files.MASKS):
             (self.path / stale).unlink(missing_ok=True)
+        if self._is_new:
+            self._checkpoints.initial.save(self._trainer.agent, self._start and self._start.built)
         files.rewind_metrics(self.path, self._trainer.frames, self._row)
         if self._tracker is not None:
             self._tracker.start(beside_training=True)
@@ -311,6 +317,7 @@ class Run:
             "critic_sparsity": critic.sparsity,
             "critic_active_weights": critic.active,
             **{f"{name}_flops": flops for name, flops in trainer.flops.items()},
+            "origin": self._record.get("origin"),
             "warnings": [*dict.fromkeys(self._notices), *trainer.warnings],
             "standalone_policy": describe_actor(trainer.agent.actor) is not None,
         } | files.mlflow_entries({})

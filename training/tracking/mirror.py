@@ -323,6 +323,7 @@ def _origin(record: Mapping[str, Any]) -> dict[str, str]:
     tags["mlflow.user"] = record["user"]
     if git := record["git"]:
         tags |= {"mlflow.source.git.commit": git["commit"], "git.dirty": str(git["dirty"])}
+    tags |= {k: v for k, v in _flattened(record.get("origin", {}), "origin.") if v != "None"}
     return tags | dict(_flattened(record["versions"], "version."))
 
 

@@ -117,7 +117,7 @@ OTHERS |= {
     "env.action_mask",
 }  # in cli/test_own_code.py
 OTHERS |= {"checkpoint_seconds", "keep_checkpoints", "eval_episodes", "diagnostics_every"}
-OTHERS |= {"eval_every"}
+OTHERS |= {"eval_every", "init.run", "init.weights"}  # the last two in runs/test_origin.py
 OTHERS |= {"tracking.enabled", "tracking.uri", "tracking.experiment"}
 
 
