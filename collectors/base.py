@@ -18,6 +18,10 @@ class RawEnv(Protocol):
 
     `raw_step` takes one tensor, or for nested action keys a flat dict of them.
     It may also have `array_reset` and `array_step`, which do the same on NumPy arrays.
+
+    And it may have `array_rollout(now, steps, Shortcut.compiled)`, which takes all the steps in one
+    call. That returns the entries before and after each step as [env, time, ...], and those that
+    the next rollout starts from; or None, having changed nothing.
     """
 
     def raw_reset(self, which: Tensor | None = None) -> Tensors: ...
@@ -29,6 +33,12 @@ class Shortcut(Protocol):
     """A quicker way to act than to call a policy. It holds until the weights next change."""
 
     on_arrays: bool
+    compiled: Callable[..., Any] | None
+    """From an entry's key, its size, the choices, envs and steps, to the policy in C, or None.
+
+    Its `function(context, step, observations)` writes `actions[:, step]`, and its `written` holds
+    all that `act` would have given.
+    """
 
     def act(self, now: Entries, state: Entries) -> tuple[Entries, Entries]:
         """The actions with whatever `complete` needs, and the next recurrent state."""

@@ -9,7 +9,7 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 from torchrl.envs import ExplorationType, set_exploration_type
 
-from .base import RawEnv, Rollouts, Tensors, find_shortcut, is_built_in, saves_state
+from .base import RawEnv, Rollouts, Shortcut, Tensors, find_shortcut, is_built_in, saves_state
 from .fitting import first_choices, unwritten_actions
 from .steppers import Called, OnArrays, OnTensors, owns
 
@@ -41,8 +41,11 @@ class FastRollouts(Rollouts):
     @torch.no_grad()
     @set_exploration_type(ExplorationType.RANDOM)
     def collect(self) -> TensorDictBase:
-        now = TensorDict(self._now, self._episode_ids.shape)
+        now = _assembled(self._now, self._episode_ids.shape)
         acting = find_shortcut.get()(self._policy, now) or self._called
+        if whole := self._in_one_call(acting):
+            before, after, self._now = whole
+            return self._batch(acting.complete(before), after)
         # Units removed behind the trainer's back leave no way to tell which state stays.
         state = {
             key: self._state[key] if self._state[key].shape == zeros.shape else zeros
@@ -75,6 +78,14 @@ class FastRollouts(Rollouts):
             self._state = {key: entries[key].to(device) for key in self._state}
             self._episode_ids = state["episode_ids"].to(device)
 
+    def _in_one_call(self, acting: Shortcut) -> list[Tensors] | None:
+        others = "array_step", "array_reset", "raw_step", "raw_reset"
+        if acting.compiled is None or self._starts or not owns(self._env, "array_rollout", *others):
+            return None
+        now = {key: value.numpy() for key, value in self._now.items()}
+        found = self._env.array_rollout(now, self._steps, acting.compiled)
+        return found and [{k: torch.from_numpy(v) for k, v in each.items()} for each in found]
+
     def _initial_state(self) -> Tensors:
         envs = len(self._episode_ids)
         return self._policy.initial_state(envs) if is_built_in(self._policy) else {}
@@ -84,7 +95,22 @@ class FastRollouts(Rollouts):
         before.update({key: torch.zeros_like(done) for key in ("done", "terminated", "truncated")})
         ids, self._episode_ids = _number_episodes(self._episode_ids, done[..., 0])
         entries: dict[str, Any] = {**before, "next": after, "collector": {"traj_ids": ids}}
-        return TensorDict(entries, ids.shape, device=ids.device).refine_names(None, "time")
+        return _assembled(entries, ids.shape, ids.device, [None, "time"])
+
+
+def _assembled(entries: Any, shape: torch.Size, device: Any = None, names: Any = None) -> Any:
+    """A TensorDict. Where it has no nested key, only the shapes are checked, which is quicker."""
+    entries = {
+        key: _assembled(value, shape, device, names) if type(value) is dict else value
+        for key, value in entries.items()
+    }
+    fits = (
+        type(key) is str and value.shape[: len(shape)] == shape and device in (None, value.device)
+        for key, value in entries.items()
+    )
+    if all(fits):
+        return TensorDict._new_unsafe(entries, shape, device, names and list(names), nested=False)
+    return TensorDict(entries, shape, device=device, names=names)
 
 
 def _misfit(env: Any, policy: Any) -> str | None:

@@ -14,7 +14,7 @@ from .fitting import from_start
 class Called:
     """Stands in for a shortcut by calling the policy itself."""
 
-    on_arrays = False
+    on_arrays, compiled = False, None
 
     def __init__(self, policy: Any, env: Any) -> None:
         self._policy, self._shape, self._device = policy, env.batch_size, env.device

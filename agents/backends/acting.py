@@ -5,12 +5,13 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from tensordict import TensorDict
 from torchrl.envs import ExplorationType, set_exploration_type
 
 from ..networks import adapter
-from ..networks.modules import Actor
+from ..networks.modules import LOG_PROB_KEY, Actor
 from .check import Declined, FastPath, described, random_steps, randomised
 from .cpu.layout import LARGEST, Layout, layout_of
 from .cpu.stepping import ArrayStepper
@@ -28,6 +29,7 @@ class Shortcut(NamedTuple):
     act: Callable[[Entries, Entries], tuple[Entries, Entries]]
     complete: Callable[[Entries], Entries]
     on_arrays: bool
+    compiled: Callable[..., Any] | None = None
 
 
 class Acting(FastPath):
@@ -60,8 +62,16 @@ class Acting(FastPath):
             action, outputs, state = step(now, state)
             return {**(action if type(action) is dict else {key: action}), _OUTPUTS: outputs}, state
 
-        complete = _from_outputs if type(actor) is Actor else _from_inputs
-        return Shortcut(act, partial(complete, actor), on_arrays=layout is not None)
+        def compiled(*sizes: Any) -> Any:
+            policy = step.compiled(*sizes)  # pyright: ignore[reportFunctionMemberAccess]
+            if policy is not None:
+                policy.written = {key: policy.actions, _OUTPUTS: policy.logits}
+                policy.written |= {LOG_PROB_KEY: policy.log_probs} if type(actor) is Actor else {}
+            return policy
+
+        complete = partial(_from_outputs if type(actor) is Actor else _from_inputs, actor)
+        can_compile = isinstance(step, ArrayStepper) and step.can_compile
+        return Shortcut(act, complete, layout is not None, compiled if can_compile else None)
 
     def sample(self) -> tuple[Any, ...]:
         actor = randomised(copy.deepcopy(self._actor))
@@ -74,13 +84,34 @@ class Acting(FastPath):
         if result is None:
             with set_exploration_type(ExplorationType.RANDOM):
                 written = actor(now)
+            again = written
         else:
             given = {k: v.numpy() if result.on_arrays else v for k, v in now.items(True, True)}
+            with torch.random.fork_rng([]):
+                at_once = self._at_once(result, given)
             acted, state = result.act(given, {key: given[key] for key in keys})
-            steps = {k: torch.as_tensor(v).unsqueeze(1) for k, v in (given | acted).items()}
-            written = TensorDict(result.complete(steps), [7, 1])[:, 0].update({"next": state})
+            written, again = (
+                _completed(result, given | each) for each in (acted, at_once or acted)
+            )
+            written, again = (each.update({"next": state}) for each in (written, again))
         wanted = [*actor[-1].in_keys, *actor[-1].out_keys, *map(adapter.next_key, keys)]
-        return {str(key): written[key] for key in wanted}
+        found = {str(key): written[key] for key in wanted}
+        return found | {f"{key} in a compiled rollout": again[key] for key in wanted}
+
+    def _at_once(self, shortcut: Shortcut, given: Entries) -> Entries | None:
+        """One step of its compiled form, if it has one."""
+        if not (shortcut.compiled and self._layout and len(given) == 1):
+            return None
+        ((key, x),), choices = given.items(), self._layout.links[-1].shape[0]
+        if (policy := shortcut.compiled(key, x.shape[-1], choices, len(x), 1)) is None:
+            return None
+        policy.function(policy.context, 0, (x := np.ascontiguousarray(x, np.float32)).ctypes.data)
+        return {name: values[:, 0] for name, values in policy.written.items()}
+
+
+def _completed(shortcut: Shortcut, step: Entries) -> Any:
+    steps = {key: torch.as_tensor(value).unsqueeze(1) for key, value in step.items()}
+    return TensorDict(shortcut.complete(steps), [7, 1])[:, 0]
 
 
 def _direct(actor: Actor) -> Callable[[Entries, Entries], Any]:
@@ -89,6 +120,8 @@ def _direct(actor: Actor) -> Callable[[Entries, Entries], Any]:
 
 
 def _from_outputs(actor: Actor, steps: Entries) -> Entries:
+    if LOG_PROB_KEY in steps:
+        return steps | actor.head.parameters(steps.pop(_OUTPUTS))
     actions = [steps[key] for key in actor.head.action_keys]
     action = actions[0] if len(actions) == 1 else tuple(actions)
     return steps | actor.policy_entries(steps.pop(_OUTPUTS), action)

@@ -17,6 +17,7 @@ from .cuda.graphs import Graphs
 _STAGES = {
     "acting": ("Acting", "acting", "Acting"),
     "ppo": ("PPO's update", "cpu.epochs", "PPOEpochs"),
+    "estimates": ("Estimating advantages", "cpu.learning", "PPOLearning"),
     "critic": ("Fitting the critic", "cpu.epochs", "CriticEpochs"),
     "outputs": ("A network", "cpu.outputs", "ChainOutputs"),
     "value": ("The critic", "cpu.outputs", "ChainValues"),
@@ -36,6 +37,7 @@ _GRAPHED = {
     "proposal": "TRPO's step",
     "trial": "TRPO's line search",
 }
+_ON_THE_CPU = {"learning": "estimates"}
 _log = logging.getLogger("sparsefly")
 
 
@@ -62,6 +64,7 @@ class Backend:
         return self._like is not None and not self._like.is_cpu
 
     def serve(self, name: str, plain: Callable[..., Any], *args: Any) -> Any:
+        name = _ON_THE_CPU.get(name, name)
         if name in _GRAPHED:
             if self._like is None or not self.has_graphs:
                 return plain(*args)

@@ -33,7 +33,7 @@ from ..networks.cells import CELLS
 from ..networks.heads import HEADS
 from ..networks.modules import Actor, Critic, _DistributionParameters
 from ..networks.network import AppendLogStd, Network
-from ..networks.normalizer import Normalizer
+from ..networks.normalizer import Moments, Normalizer
 from ..networks.product import Product
 from .check import Declined
 
@@ -51,7 +51,7 @@ _USERS_ACTORS = (
 
 def is_built_in(module: nn.Module) -> bool:
     """Whether its class is one that the built-in networks without images are made of."""
-    return type(module) in _KNOWN or type(module) in _FRAME
+    return type(module) in _KNOWN or type(module) in (*_FRAME, Moments)
 
 
 def require_plain_torch(device: torch.device) -> None:
@@ -156,6 +156,10 @@ def alteration(module: nn.Module, kinds: Collection[type] = _KNOWN, hooks: int =
         if "weight" in state or any(type(p) not in (nn.Parameter, type(None)) for p in tensors):
             return "has a weight that is not a plain parameter"
     return None
+
+
+def replaced_methods(instance: Any) -> frozenset[str]:
+    return _methods(type(instance)).intersection(vars(instance))
 
 
 @cache

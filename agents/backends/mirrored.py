@@ -17,6 +17,7 @@ from torch import nn
 from .check import Declined
 
 CHECKSUMS = {
+    "algorithms.advantages": 0x608D0D6A,
     "algorithms.agent": 0xB37FE66A,
     "algorithms.descent": 0x5D406575,
     "algorithms.losses": 0xBF29D3D2,
@@ -59,9 +60,10 @@ class _Module:
         owners = [module, *(kind for kind in kinds if kind.__module__ == module.__name__)]
         owners += _TORCH_LAYERS if name == "masks.layers" else []
         self._saved = [(owner, dict(vars(owner))) for owner in owners]
+        self._live, self._copies = list(map(vars, owners)), [saved for _, saved in self._saved]
 
     def patched(self) -> str | None:
-        for owner, saved in self._saved:
+        for owner, saved in self._saved if self._live != self._copies else ():
             if (now := vars(owner)) != saved:
                 # A module's new names, such as those of torch.compile, replace nothing.
                 for name in {*now, *saved} if isinstance(owner, type) else saved:

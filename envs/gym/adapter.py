@@ -106,6 +106,25 @@ class GymEnv(BatchedEnv):
         entries["terminated"], entries["truncated"] = terminated[:, None], truncated[:, None]
         return entries
 
+    def array_rollout(self, now: Arrays, steps: int, compile_policy: Any) -> Any:
+        """Many steps and resets as one compiled call, or None. `RawEnv` gives the terms."""
+        copies = self._copies
+        if not (isinstance(copies, CartPoles) and copies.can_roll()):
+            return None
+        if (policy := compile_policy("observation", 4, 2, self.num_envs, steps)) is None:
+            return None
+        self._rows[:] = now["observation"]
+        first, second, *outcome = copies.rollout(policy, self._rows)
+        copies.steps_taken += steps
+        names = "reward", "terminated", "truncated", "success"
+        after = {name: values[..., None] for name, values in zip(names, outcome, strict=True)}
+        done = after["terminated"] | after["truncated"]
+        is_init = np.concatenate([now["is_init"][:, None], done[:, :-1]], 1)
+        before = {"observation": first, "is_init": is_init, "success": np.zeros_like(done)}
+        after |= {"observation": second, "is_init": np.zeros_like(done)}
+        last = self._entries(done[:, -1].copy(), np.zeros((self.num_envs, 1), bool))
+        return before | policy.written, after, last
+
     def replica(self, num_envs: int, seed: int) -> Self:
         return self.replicate(num_envs, seed)
 

@@ -6,6 +6,7 @@ Adam's moments are copied into flat arrays, trained there by the kernels, and co
 
 import copy
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from torchrl.objectives import LossModule
 
 from ...algorithms.agent import Agent
 from ...algorithms.losses import PPOLoss
-from ...algorithms.rollout import policy_weight, shuffled
+from ...algorithms.rollout import shuffled
 from ...networks import adapter
 from .. import guards
 from ..check import Declined, FastPath, random_steps, randomised
@@ -39,7 +40,8 @@ class _Epochs(FastPath):
 
     def __init__(self, agent: Any, rollout: TensorDictBase) -> None:
         self._agent, self._rollout, self.device = agent, rollout, agent.device
-        if not compiled_for(rollout["value_target"]):
+        target = rollout.get("value_target", None)
+        if not compiled_for(rollout["next", "reward"] if target is None else target):
             raise Declined
         guards.require_plain_torch(self.device)
         self._models = [getattr(agent, role) for role in self.roles]
@@ -152,7 +154,7 @@ class PPOEpochs(_Epochs):
         for epoch in range(agent.epochs):
             if epoch and agent.recompute_advantages:
                 space.store()
-                agent._estimate(self._rollout)
+                self._estimate()
             if not epoch or agent.recompute_advantages:
                 space.samples.set(**{k: self._column(k) for k in ("value_target", "advantage")})
             if not space.run_epoch(*self._shuffled(), agent.max_kl):
@@ -167,11 +169,21 @@ class PPOEpochs(_Epochs):
             "gradient_steps": space.steps,
         }
 
+    def _estimate(self) -> None:
+        self._agent._estimate(self._rollout)
+
+    @cached_property
+    def _weight(self) -> np.ndarray:
+        """`policy_weight`."""
+        if (forced := self._rollout.get("forced", None)) is None:
+            return np.ones(self._rollout.shape, np.float32)
+        return as_array(~forced, np.float32).reshape(self._rollout.shape)
+
     def _taken(self) -> dict[str, Any]:
         """The `Samples` that tell of the actions."""
         rollout, family, rows = self._rollout, self._family, self._rollout.numel()
         found: dict[str, Any] = {"old_log_prob": self._column("action_log_prob")}
-        found["weight"] = as_array(policy_weight(rollout), np.float32)
+        found["weight"] = self._weight
         outputs, action = self._space.networks[0].outputs, self._action
         action = action.argmax(-1) if family.one_hot else action
         wanted, given = outputs / 2 if family.is_real else 1, action.numel() // rows

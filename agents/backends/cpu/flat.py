@@ -15,26 +15,13 @@ from .dense import standardise_rows
 from .images import ImageFront
 from .layout import Layout
 from .maps import Maps
+from .moments import Scaling
 
 _IMAGES_AT_ONCE = 256  # so that a whole rollout's activations are never held
 
 
-class Scaling:
-    """The normaliser's mean, gain and limit, as of the last `read`."""
-
-    def __init__(self, normalizer: Any, size: int) -> None:
-        self.mean, self.gain, self.limit = np.zeros(size), np.ones(size), math.inf
-        self._normalizer = normalizer
-
-    def read(self) -> tuple[np.ndarray, np.ndarray, float]:
-        if (normalizer := self._normalizer) is not None:
-            self.mean[:] = normalizer._buffers["mean"].numpy(force=True).ravel()
-            self.gain[:], self.limit = normalizer.gain().numpy().ravel(), float(normalizer.LIMIT)
-        return self.mean, self.gain, self.limit
-
-
-def scaling(layout: Layout) -> tuple[np.ndarray, np.ndarray, float]:
-    return layout.made(_scaling).read()
+def scaling_of(layout: Layout) -> Scaling:
+    return layout.made(_scaling)
 
 
 def _scaling(layout: Layout) -> Scaling:
@@ -50,7 +37,7 @@ class Outputs:
         self._tails = [each.detach().numpy() for each in layout.tail]
         self._tail = joined(layout.tail) if layout.tail else np.empty(0, np.float32)
         self._maps, self.evaluator = Maps(layout.maps), Evaluator(self._chain, self._tail)
-        self._scaling = layout.made(_scaling)
+        self._scaling = scaling_of(layout)
         is_first = not (layout.memory or layout.branches)
         self._own = self._scaling if is_first else Scaling(None, self._chain.inputs)
         self.evaluator.struct.set(mean=self._own.mean, gain=self._own.gain)

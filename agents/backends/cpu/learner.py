@@ -12,7 +12,7 @@ from .chain import MOST_PIECES, FixedChain, joined, parted, whole_vectors, zeros
 from .clipped import categorical, gaussian, squared_error
 from .dense import standardise_rows
 from .descent import RECORD
-from .flat import input_rows, memory_layers, scaling
+from .flat import input_rows, memory_layers, scaling_of
 from .images import ImageFront
 from .layout import Layout
 from .maps import Maps
@@ -56,8 +56,8 @@ class FlatNetwork:
             self._fixed_tail[:] = joined(self._layout.tail)
         if self.front:
             self.front.read(model, rollout)
-        x = input_rows(model, self._layout, rollout)
-        standardise_rows(x, *scaling(self._layout), scaled := np.empty_like(x))
+        x = self.inputs = input_rows(model, self._layout, rollout)
+        standardise_rows(x, *scaling_of(self._layout).read(), scaled := np.empty_like(x))
         return scaled
 
     def through_front(self, x: np.ndarray, frames: np.ndarray) -> tuple[np.ndarray, Any]:
