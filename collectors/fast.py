@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
@@ -127,6 +128,12 @@ def _misfit(env: Any, policy: Any) -> str | None:
 
 def _number_episodes(current: Tensor, done: Tensor) -> tuple[Tensor, Tensor]:
     """Each step's episode id, and each env's afterwards. New ids go by time, then by env."""
+    if done.is_cpu:  # NumPy's calls cost less, and it need look only at the endings
+        (steps, envs), now = done.numpy().T.nonzero(), current.numpy()
+        ids = np.zeros((len(now), done.shape[1] + 1), np.int64)
+        ids[:, 0], ids[envs, steps + 1] = now, now.max() + np.arange(1, len(envs) + 1)
+        np.maximum.accumulate(ids, 1, out=ids)
+        return torch.from_numpy(ids[:, :-1].copy()), torch.from_numpy(ids[:, -1].copy())
     fresh = current.max() + done.T.flatten().cumsum(0).view(done.shape[::-1]).T
     ids = torch.cat([current.unsqueeze(1), torch.where(done, fresh, -1)], 1).cummax(1).values
     return ids[:, :-1].contiguous(), ids[:, -1].contiguous()

@@ -42,6 +42,8 @@ def merged(reports: list[Metrics | None]) -> tuple[dict[str, float], tuple[str, 
 
 def as_number(name: str, value: Any) -> float:
     """A figure to log, which may come as a tensor or a NumPy scalar."""
+    if type(value) is float:
+        return value
     with suppress(TypeError, ValueError, RuntimeError):
         number = value.item() if hasattr(value, "item") else value
         if not isinstance(number, str | bytes | bytearray):  # which `float` would parse

@@ -23,6 +23,7 @@ from ..networks.recurrent import State
 from ..networks.specs import MASK_KEY
 from ..surgery import resize_to
 from ..surgery.format_1 import read_as_format_1
+from ..walk import parameter_set
 from .advantages import generalized_advantages, standardised
 from .rollout import from_format_1, minibatches, policy_weight, read_rollout, weighted_mean
 
@@ -119,13 +120,17 @@ class Agent(ABC):
     def read(self, batch: TensorDictBase) -> TensorDictBase:
         """The batch as a rollout, [env, time], which also becomes `latest`."""
         held = {p for optimizer in self.optimizers for p in parameters_of(optimizer)}
-        if held - {*self.parameters()} and {p for p in self._trained() if p.requires_grad} - held:
+        strays = held - parameter_set(self.actor, self.critic)
+        if strays and {p for p in self._trained() if p.requires_grad} - held:
             raise RuntimeError(
                 "the optimiser holds a parameter that the networks no longer have. When you change "
                 "their layers, pass optimizers=agent.optimizers, or use Trainer.remove_units"
             )
         self.hold_still()
-        self.latest = read_rollout(batch.to(self.device), self.actor)
+        device = self.device
+        self.latest = read_rollout(
+            batch if batch.device == device else batch.to(device), self.actor
+        )
         return self.latest
 
     def distribution(self, steps: TensorDictBase) -> Distribution:

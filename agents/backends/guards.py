@@ -172,9 +172,8 @@ def require_unwatched(parameters: Collection[Tensor]) -> None:
     hooks = (hook for p in parameters for hook in (p._backward_hooks or {}).values())
     if not all(map(is_mask_hook, hooks)) or any(p._post_accumulate_grad_hooks for p in parameters):
         raise Declined("a parameter has a gradient hook")
-    if len({p.data_ptr() for p in parameters if not p.is_meta}) < sum(
-        not p.is_meta for p in parameters
-    ):
+    places = [p.data_ptr() for p in parameters if not p.is_meta]
+    if len({*places}) < len(places):
         raise Declined("two layers share a parameter")
 
 
@@ -195,10 +194,12 @@ def require_plain_adam(optimizers: list[Any], parameters: list[Tensor]) -> None:
     if is_coupled or any(group[key] for key in ("amsgrad", "maximize", "differentiable")):
         raise Declined("Adam has an option that the kernel lacks")
     states: list[Any] = [optimizer.state.get(p) for p in parameters]
-    if any(states) and not all(
-        state
-        and state["step"].item() == states[0]["step"].item()
-        and state["exp_avg"].shape == state["exp_avg_sq"].shape == p.shape
-        for p, state in zip(parameters, states, strict=True)
+    if any(states) and not (
+        all(states)
+        and len({state["step"].item() for state in states}) == 1
+        and all(
+            state["exp_avg"].shape == state["exp_avg_sq"].shape == p.shape
+            for p, state in zip(parameters, states, strict=True)
+        )
     ):
         raise Declined("Adam's state differs between parameters")

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.hooks import unserializable_hook
 
+from ..walk import modules_of
 from .sparse_autograd import is_traced, sparse_linear
 from .sparse_choice import Execution, choose_pattern
 from .sparse_pattern import Pattern
@@ -120,7 +121,8 @@ class MaskedWeight(NamedTuple):
 def masked_weights(model: nn.Module) -> Iterator[MaskedWeight]:
     """Each parameter once, however many layers share it."""
     found: dict[nn.Parameter, dict[str, Tensor]] = {}
-    for prefix, layer in model.named_modules():
+    has_masks = any(isinstance(layer, Masked) and layer._buffers for layer in modules_of(model))
+    for prefix, layer in model.named_modules() if has_masks else ():
         if isinstance(layer, Masked):
             for name, weight in layer._parameters.items():
                 if weight is not None and (mask := mask_of(layer, name)) is not None:

@@ -75,6 +75,8 @@ def log_prob(actor: Any, steps: TensorDictBase) -> Tensor:
 
 def collected_log_prob(actor: Any, steps: TensorDictBase) -> Tensor:
     """Of the actions taken, under the policy that took them."""
+    if type(actor) is Actor and (own := steps.get(LOG_PROB_KEY, None)) is not None:
+        return own if own.shape == steps.shape else own.reshape(*steps.shape, -1).sum(-1)
     keys = getattr(actor, "log_prob_keys", None) or [LOG_PROB_KEY]
     stored = [steps[key].reshape(*steps.shape, -1).sum(-1) for key in keys if key in steps]
     is_stored = len(stored) == len(keys)

@@ -14,6 +14,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torch.nn.modules.dropout import _DropoutNd
 
+from ..walk import modules_of
 from . import adapter
 from .network import Network
 from .normalizer import Moments, Normalizer
@@ -24,9 +25,10 @@ class _SeenEnough(Exception):
 
 
 def hold_still(model: nn.Module) -> None:
-    if any(m.training for m in model.modules() if not isinstance(m, nn.RNNBase)):
+    layers = modules_of(model)
+    if any(layer.training and not isinstance(layer, nn.RNNBase) for layer in layers):
         model.eval()
-    for layer in model.modules():
+    for layer in layers:
         if isinstance(layer, nn.RNNBase):  # cuDNN has no backward pass in evaluation mode
             layer.training = not layer.dropout
 

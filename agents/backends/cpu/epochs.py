@@ -6,7 +6,7 @@ Adam's moments are copied into flat arrays, trained there by the kernels, and co
 
 import copy
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -18,8 +18,7 @@ from torchrl.objectives import LossModule
 
 from ...algorithms.agent import Agent
 from ...algorithms.losses import PPOLoss
-from ...algorithms.rollout import shuffled
-from ...networks import adapter
+from ...algorithms.rollout import minibatch_ends
 from .. import guards
 from ..check import Declined, FastPath, random_steps, randomised
 from ..mirrored import NETWORKS
@@ -37,9 +36,10 @@ class _Epochs(FastPath):
     """Serves an agent whose first optimiser trains the networks named in `roles`."""
 
     roles: tuple[str, ...]
+    device = torch.device("cpu")
 
     def __init__(self, agent: Any, rollout: TensorDictBase) -> None:
-        self._agent, self._rollout, self.device = agent, rollout, agent.device
+        self._agent, self._rollout = agent, rollout
         target = rollout.get("value_target", None)
         if not compiled_for(rollout["next", "reward"] if target is None else target):
             raise Declined
@@ -78,12 +78,13 @@ class _Epochs(FastPath):
     def _start(self, max_norm: float | None) -> None:
         self._space.start(self._agent.optimizers[0], self._models, self._rollout, max_norm)
         self._has_memory = any(layout.memory for layout in self._layouts)
+        self._ends = minibatch_ends(self._rollout, self._agent.minibatch_size, self._has_memory)
 
     def _shuffled(self) -> tuple[np.ndarray, list[int]]:
         """The minibatches' frames, by their place in the rollout, and where each one ends."""
-        order, ends = shuffled(self._rollout, self._agent.minibatch_size, self._has_memory)
+        order, ends = torch.randperm(self._ends[-1], device="cpu"), self._ends
         if not self._has_memory:
-            return order.numpy(), ends
+            return _by_time(*self._rollout.shape).take(order.numpy()), ends
         # The order is of envs, and a minibatch's rows go by time first.
         length = self._rollout.shape[1]
         by_time = np.split(order.numpy() * length + np.arange(length)[:, None], ends[:-1], 1)
@@ -94,6 +95,11 @@ class _Epochs(FastPath):
         if column.size != self._rollout.numel():  # the kernels check no bounds
             raise ValueError(f"{key!r} must be one number a step, not {column.shape[2:]}")
         return column
+
+
+@lru_cache(4)
+def _by_time(envs: int, length: int) -> np.ndarray:
+    return np.arange(envs * length, dtype=np.int64).reshape(envs, length).T.ravel()
 
 
 class CriticEpochs(_Epochs):
@@ -126,7 +132,8 @@ class PPOEpochs(_Epochs):
         if getattr(agent.minibatches, "__func__", None) is not Agent.minibatches:
             raise Declined("the agent has minibatches of its own")
         self._family: Any = self._layouts[0].family
-        self._action = adapter.action_of(agent.actor, rollout)
+        self._action = rollout.get(self._family.action_key, None)
+        self._action = rollout["action"] if self._action is None else self._action
         if not self._family.one_hot and self._action.is_floating_point() != self._family.is_real:
             raise Declined("the batch's actions are not of the actor's kind")
 
