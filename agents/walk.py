@@ -5,11 +5,12 @@ from torch import nn
 
 def modules_of(*models: nn.Module) -> list[nn.Module]:
     """Each once, breadth first."""
-    found = list(seen := dict.fromkeys(models))
+    found, seen = list(dict.fromkeys(models)), {None, *models}
     for module in found:  # it grows
         for child in module._modules.values():
-            if child is not None and child not in seen:
-                seen[child] = found.append(child)
+            if child not in seen:
+                seen.add(child)
+                found.append(child)
     return found
 
 

@@ -17,11 +17,12 @@ from .dense import BLOCK_ROWS, copy, transpose_floats, vector_tanh
 from .gemm import FROM_ZERO, TILE_ROWS, gemm
 from .launch import in_parallel, inlined, share, team
 from .native import Bools, Doubles, Floats, Structs, address, linked
-from .simd import LANES, load, splat, store, where_below
+from .simd import LANES, load, splat, store, sum_lanes, where_below
 
 LINEAR, TANH, RELU = range(3)
 # Gradients are summed over pieces that depend on the batch alone, and never on the thread count.
 ROWS_PER_PIECE, MOST_PIECES = 128, 16
+_FEW = 4
 
 
 class Link(NamedTuple):
@@ -169,6 +170,28 @@ def pack(chains: Chains, flat: Floats) -> None:
         transpose_floats(outputs, inputs, weight, inputs, turned, outputs)
 
 
+@inlined
+def _dots(
+    rows: int, outputs: int, inputs: int, bias: Floats, x: Floats, weight: Floats, y: Floats,
+    width: int,
+) -> None:  # fmt: skip
+    last = (rows - 1) * width
+    for unit in range(outputs):
+        for first in range(0, rows * width, 2 * width):
+            second, a, b = min(first + width, last), splat(f32(0)), splat(f32(0))
+            for at in range(0, inputs, LANES):
+                weights = load(weight, unit * inputs + at, LANES)
+                a = a + weights * load(x, first + at, LANES)
+                b = b + weights * load(x, second + at, LANES)
+            y[first + unit], y[second + unit] = bias[unit] + sum_lanes(a), bias[unit] + sum_lanes(b)
+
+
+@inlined
+def is_turned(layer: Layer) -> bool:
+    """Whether its weight's gradient is summed as a transpose, whose rows are whole vectors."""
+    return layer.inputs % LANES != 0 and layer.outputs % LANES == 0
+
+
 @linked
 def forward(chains: Chains, block: Floats, rows: int) -> None:
     """From the block's inputs, to the outputs of every layer."""
@@ -177,7 +200,10 @@ def forward(chains: Chains, block: Floats, rows: int) -> None:
         inputs, outputs, activation, offset, source, column = chain.layers[index]
         bias, weight = chain.weights + (offset + inputs * outputs), chain.transposed + offset
         x, y = block + source, block + column
-        gemm(rows, outputs, inputs, bias, 0, x, width, 1, weight, outputs, y, width)
+        if outputs <= _FEW and inputs % LANES == 0:  # the product would leave most lanes idle
+            _dots(rows, outputs, inputs, bias, x, chain.weights + offset, y, width)
+        else:
+            gemm(rows, outputs, inputs, bias, 0, x, width, 1, weight, outputs, y, width)
         for row in range(rows if activation != LINEAR else 0):
             for at in range(row * width, row * width + outputs, LANES):
                 z = load(y, at, LANES)
@@ -192,7 +218,7 @@ def backward(
 ) -> None:  # fmt: skip
     """`flowing` is shaped like the block, and starts with the gradient of the last outputs.
 
-    That of the parameters is written to `sums`, or added if `adds`.
+    That of the parameters is written to `sums`, or added if `adds`. See `is_turned`.
     """
     chain, width = chains[0], chains[0].width
     for index in range(chain.depth - 1, -1, -1):
@@ -210,8 +236,12 @@ def backward(
                 store(dy, at, LANES, d)
                 total = total + d
             store(d_bias, unit, outputs - unit, total)
-        start = inputs if adds else FROM_ZERO
-        gemm(outputs, inputs, rows, d_weight, start, dy, 1, width, x, width, d_weight, inputs)
+        if is_turned(chain.layers[index]):
+            left, right, height, length = x, dy, inputs, outputs
+        else:
+            left, right, height, length = dy, x, outputs, inputs
+        start = length if adds else FROM_ZERO
+        gemm(height, length, rows, d_weight, start, left, 1, width, right, width, d_weight, length)
         if index or to_inputs:
             weight = chain.weights + offset
             gemm(rows, inputs, outputs, dx, FROM_ZERO, dy, width, 1, weight, inputs, dx, width)

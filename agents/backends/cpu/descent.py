@@ -9,9 +9,9 @@ from typing import Annotated, Any, NamedTuple
 
 from numpy import float32 as f32
 
-from .chain import MOST_PIECES, ROWS_PER_PIECE, Chains, backward, forward, pack
+from .chain import MOST_PIECES, ROWS_PER_PIECE, Chains, backward, forward, is_turned, pack
 from .clipped import STATISTICS, SamplesPointer
-from .dense import BLOCK_ROWS, copy
+from .dense import BLOCK_ROWS, copy, transpose_floats
 from .gemm import TILE_ROWS
 from .launch import in_parallel, inlined, share
 from .native import Doubles, Floats, Ints, call, linked
@@ -142,12 +142,17 @@ def _sum_pieces(part: int, parts: int, descents: Descents, pieces: int) -> None:
     for index in range(part, descent.networks, parts):
         learner = descent.learners[index]
         chain, gradient = learner.chain[0], descent.gradient + learner.chain_start
-        size = learner.stop - learner.chain_start
+        size, sums = learner.stop - learner.chain_start, learner.sums
         for at in range(0, size, LANES):
-            total = load(learner.sums, at, LANES)
+            total = load(sums, at, LANES)
             for piece in range(1, pieces):
-                total = total + load(learner.sums, piece * learner.sums_down + at, LANES)
+                total = total + load(sums, piece * learner.sums_down + at, LANES)
+            store(sums, at, LANES, total)
             store(gradient, at, size - at, total)
+        for depth in range(chain.depth):
+            inputs, outputs, _, at, _, _ = layer = chain.layers[depth]
+            if is_turned(layer):
+                transpose_floats(inputs, outputs, sums + at, outputs, gradient + at, inputs)
         for i in range(chain.size):
             value = gradient[i]
             gradient[i] = value if chain.active[i] else f32(0)
