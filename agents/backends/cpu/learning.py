@@ -16,7 +16,7 @@ from tensordict import TensorDictBase
 from ...algorithms.ppo import PPO
 from ...networks.modules import VALUE_KEY
 from ...networks.normalizer import Moments, Normalizer
-from .. import guards
+from .. import guards, mirrored
 from ..check import Declined, random_steps
 from ..snapshot import remembered
 from .epochs import PPOEpochs
@@ -30,13 +30,15 @@ _COLUMNS = VALUE_KEY, "value_target", "advantage"
 class PPOLearning(PPOEpochs):
     """It declines in silence, since the epochs then serve by themselves or say why not."""
 
-    mirrors = (*PPOEpochs.mirrors, "algorithms.advantages")
+    mirrors = ()
+    _mirrors_in_silence = (*PPOEpochs.mirrors, "algorithms.advantages")
 
     def __init__(self, agent: Any, rollout: TensorDictBase) -> None:
         if type(agent) is not PPO or agent.lag or guards.replaced_methods(agent):
             raise Declined
         try:
             super().__init__(agent, rollout)
+            mirrored.require_unchanged(self._mirrors_in_silence)
         except Declined:
             raise Declined from None
         critic, self._following = self._layouts[1], rollout.get("next")

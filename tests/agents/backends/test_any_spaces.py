@@ -61,7 +61,9 @@ def test_the_fast_forms_serve_and_give_what_torch_gives(case, algorithm, monkeyp
     found, wanted = (train(case, options[algorithm], each) for each in ("auto", "eager"))
     torch.testing.assert_close(found, wanted, atol=3e-4, rtol=1e-3)
     assert acting.Acting in served
-    assert (epochs.PPOEpochs in served) == (algorithm == "ppo" and CASES[case][2])
+    assert any(issubclass(path, epochs.PPOEpochs) for path in served) == (
+        algorithm == "ppo" and CASES[case][2]
+    )
     has_fisher = algorithm == "trpo" and case != "an image"
     assert (linearization.WrittenOutFisher in served) == has_fisher
 

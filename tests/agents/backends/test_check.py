@@ -16,6 +16,7 @@ from sparsefly.agents.backends.cpu import (
     chain,
     descent,
     learner,
+    learning,
     outputs,
     sparse,
     stepping,
@@ -76,8 +77,20 @@ def test_an_epoch_with_one_number_a_little_off_steps_aside(field, algorithm, dis
 
     right = workspace.Structs.set
     monkeypatch.setattr(workspace.Structs, "set", wrong)
-    (note,) = train(algorithm, discrete=discrete).backend_notes
-    assert "failed its self-check" in note
+    notes = train(algorithm, discrete=discrete).backend_notes
+    assert notes[-1].startswith("PPO's update" if algorithm is PPO else "Fitting the critic")
+    assert all("failed its self-check" in note for note in notes)
+
+
+@pytest.mark.parametrize("place", [0, 1])  # γ and λ
+def test_advantages_that_are_a_little_off_leave_the_epochs_compiled(place, monkeypatch):
+    def wrong(*args):
+        right(*args[:place], args[place] * 1.02, *args[place + 1 :])
+
+    right = learning._advantages
+    monkeypatch.setattr(learning, "_advantages", wrong)
+    (note,) = train(PPO).backend_notes
+    assert note.startswith("Estimating advantages runs on the plain code: the fast path failed")
 
 
 @pytest.mark.parametrize("fault", FAULTS)
