@@ -33,7 +33,9 @@ class Snapshot:
         self._tensors = [each for each in self._held if each is not None]
         self._forms = self._present_forms()
 
-    def holds(self) -> bool:
+    def holds(self, model: nn.Module) -> bool:
+        if not all(map(is_, map(vars, (model, *self._parts)), self._plain)):
+            return False
         try:
             is_same = self._plain == self._saved
         except (RuntimeError, ValueError):  # an array has replaced another value
@@ -64,7 +66,7 @@ def remembered(model: nn.Module, find: Callable[[Any], _Result]) -> _Result:
     """`find(model)`, which must not refer to the model itself. A user's own layer may depend on
     anything, so a model that has one is looked at afresh each time."""
     question, snapshot, result = _memory.known.get(model, (None, None, None))
-    if snapshot is not None and question == (find, type(model)) and snapshot.holds():
+    if snapshot is not None and question == (find, type(model)) and snapshot.holds(model):
         return result  # pyright: ignore[reportReturnType]
     _memory.known.pop(model, None)
     result = find(model)

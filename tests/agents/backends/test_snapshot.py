@@ -1,5 +1,6 @@
 """What is remembered about a network goes with any change to it, and with the network itself."""
 
+import copy
 import gc
 import weakref
 
@@ -26,6 +27,7 @@ CHANGES = {
     "head": lambda a, layer: setattr(a.head, "mask_key", "mask"),
     "distribution": lambda a, layer: a[-1].distribution_kwargs.update(upscale=2),
     "execution": lambda a, layer: setattr(layer, "execution", "sparse"),
+    "contents": lambda a, layer: setattr(a, "__dict__", vars(copy.deepcopy(a))),
     "array": lambda a, layer: setattr(layer, "in_features", torch.ones(2)),
 }
 

@@ -159,7 +159,7 @@ def some_quick(names, count):
 def test_the_kernels_give_what_torch_gives(style, served):
     trainer, found = train(STYLES[style], "auto", "choice" in style)
     assert trainer.backend_notes == []
-    assert served == {"ArrayStepper", "PPOEpochs", "ChainValues"}
+    assert served == {"ArrayStepper", "PPOLearning"}
     _, wanted = train(STYLES[style], "eager", "choice" in style)
     torch.testing.assert_close(found, wanted, atol=3e-4, rtol=1e-3)
 
