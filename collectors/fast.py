@@ -40,13 +40,16 @@ class FastRollouts(Rollouts):
         return _misfit(env, policy)
 
     @torch.no_grad()
-    @set_exploration_type(ExplorationType.RANDOM)
     def collect(self) -> TensorDictBase:
         now = _assembled(self._now, self._episode_ids.shape)
         acting = find_shortcut.get()(self._policy, now) or self._called
         if whole := self._in_one_call(acting):
             before, after, self._now = whole
             return self._batch(acting.complete(before), after)
+        return self._step_by_step(acting)
+
+    @set_exploration_type(ExplorationType.RANDOM)
+    def _step_by_step(self, acting: Shortcut) -> TensorDictBase:
         # Units removed behind the trainer's back leave no way to tell which state stays.
         state = {
             key: self._state[key] if self._state[key].shape == zeros.shape else zeros
@@ -93,7 +96,7 @@ class FastRollouts(Rollouts):
 
     def _batch(self, before: Tensors, after: Tensors) -> TensorDictBase:
         done = after["done"] = after["terminated"] | after["truncated"]
-        before.update({key: torch.zeros_like(done) for key in ("done", "terminated", "truncated")})
+        before["done"], before["terminated"], before["truncated"] = done.new_zeros(3, *done.shape)
         ids, self._episode_ids = _number_episodes(self._episode_ids, done[..., 0])
         entries: dict[str, Any] = {**before, "next": after, "collector": {"traj_ids": ids}}
         return _assembled(entries, ids.shape, ids.device, [None, "time"])

@@ -41,17 +41,26 @@ class EpisodeTracker:
 
     @stage("episodes", always=False)
     def _totals(self, batch: TensorDictBase) -> Tensor:
-        reward, done = (_by_env(batch, ("next", key)) for key in ("reward", "done"))
-        gains = torch.stack([reward.double(), torch.ones_like(reward, dtype=torch.float64)])
+        # On the host, NumPy's calls cost less.
+        xp: Any = np if (on_host := (ends := batch["next", "done"]).is_cpu) else torch
+
+        def by_env(values: Tensor) -> Any:
+            return (values.numpy(force=True) if on_host else values).reshape(-1, batch.shape[-1])
+
+        reward, done = by_env(batch["next", "reward"].double()), by_env(ends)
+        gains = xp.stack([reward, xp.ones_like(reward)])
         if self._running is not None and self._running.shape[1] == len(reward):
             # An episode that starts here without one having ended belongs to a restarted env.
-            goes_on = ~_by_env(batch, "is_init")[:, 0] if "is_init" in batch else 1
-            gains[:, :, 0] += self._running.to(gains.device) * goes_on
-        has_ended = done.flip(1).cumsum(1).flip(1) > 0
-        self._running = (gains * ~has_ended).sum(2)
-        won = _by_env(batch, ("next", "success")) if ("next", "success") in batch else ~has_ended
-        totals = [done.sum(), *(gains * has_ended).sum((1, 2)), (won.bool() & done).sum()]
-        return torch.stack(totals)
+            goes_on = ~by_env(batch["is_init"])[:, 0] if "is_init" in batch else 1
+            running = self._running.to(ends.device)
+            gains[:, :, 0] += (running.numpy() if on_host else running) * goes_on
+        count = done.cumsum(1)
+        has_ended = count + ~done <= count[:, -1:]
+        self._running = torch.as_tensor((gains * ~has_ended).sum(2))
+        success = batch.get(("next", "success"), None)
+        won = ~has_ended if success is None else by_env(success) != 0
+        totals = [done.sum(), *(gains * has_ended).sum((1, 2)), (won & done).sum()]
+        return torch.as_tensor(np.array(totals)) if on_host else torch.stack(totals)
 
     def state_dict(self) -> dict[str, Any]:
         return {"running": self._running}
@@ -82,15 +91,20 @@ def non_finite(
     batch: TensorDictBase, steps: int, policy_keys: Collection[Any], copies: Any = True
 ) -> Fault | None:
     """The first in a batch of `steps` steps, among the `copies` that an array marks."""
-    if math.isfinite(watched_sum(batch, policy_keys)):
-        return None
     found = []
-    for key in _watched(batch, policy_keys):
+    for key in _watched(batch, policy_keys) if _may_hold_nan(batch, policy_keys) else ():
         bad = ~batch[key].isfinite().reshape(batch.numel() // steps, steps, -1).all(-1)
         name = key if isinstance(key, str) else ".".join(key).removeprefix("next.")
         places = np.argwhere(bad.T.cpu().numpy() & copies)
         found += [Fault(step, copy, name) for step, copy in places[:1].tolist()]
     return min(found, default=None)
+
+
+def _may_hold_nan(batch: TensorDictBase, policy_keys: Collection[Any]) -> bool:
+    entries = [batch[key] for key in _watched(batch, policy_keys)]
+    if all(each.is_cpu and each.dtype is torch.float32 for each in entries):  # quicker
+        return not all(np.isfinite(each.numpy(force=True)).all() for each in entries)
+    return not math.isfinite(watched_sum(batch, policy_keys))
 
 
 def watched_sum(batch: TensorDictBase, policy_keys: Collection[Any]) -> Any:
@@ -129,7 +143,3 @@ def out_of_reach(batch: TensorDictBase, env: Any, actor: Any) -> str | None:
 
 def env_name(env: Any) -> str:
     return getattr(env, "id", None) or type(getattr(env, "task", env)).__name__
-
-
-def _by_env(batch: TensorDictBase, key: Any) -> Tensor:
-    return batch[key].reshape(-1, batch.shape[-1])

@@ -256,7 +256,9 @@ class Trainer:
             if schedule.is_due(before, now):
                 self._change(partial(schedule.apply, self.agent, before, now))
         self._phase = "between"
-        self._masks.check_sparsity()
+        actor, critic = self._diagnostics.actor.total, self._diagnostics.critic.total
+        if actor.sparsity or critic.sparsity:
+            self._masks.check_sparsity()
 
         metrics, notes = merged(reports)
         if (flops := self._diagnostics.training_flops) is not None:
@@ -269,7 +271,6 @@ class Trainer:
         self.iteration, self.seconds = self.iteration + 1, self.seconds + seconds
         means = [total / finished.episodes if finished.episodes else None for total in finished[1:]]
         has_success = ("next", "success") in batch and getattr(self.env, "defines_success", True)  # pyright: ignore[reportPossiblyUnboundVariable]
-        actor, critic = self._diagnostics.actor.total, self._diagnostics.critic.total
         return Stats(
             iteration=self.iteration,
             frames=self.frames,

@@ -86,7 +86,7 @@ class PPO(Agent):
             )
         return {"learning_rate": float(self.optimizers[0].param_groups[0]["lr"]), **metrics}
 
-    @stage("learning", always=False)
+    @stage("learning")
     def _learn(self, rollout: TensorDictBase) -> dict[str, Any]:
         self._estimate(rollout)
         figures = self._optimize(rollout)

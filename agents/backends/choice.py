@@ -29,7 +29,7 @@ _STAGES = {
     # Envs keep their own fast paths, and report here.
     "task": ("The env's step",),
 }
-# Stages that hold others, and that only a graph can speed up.
+# Stages that hold others, which a graph captures whole.
 _GRAPHED = {
     "rollout": "The rollout",
     "episodes": "Counting episodes",
@@ -37,7 +37,7 @@ _GRAPHED = {
     "proposal": "TRPO's step",
     "trial": "TRPO's line search",
 }
-_ON_THE_CPU = {"learning": "estimates"}
+_WITHOUT_GRAPHS = {"learning": "estimates"}
 _log = logging.getLogger("sparsefly")
 
 
@@ -64,7 +64,8 @@ class Backend:
         return self._like is not None and not self._like.is_cpu
 
     def serve(self, name: str, plain: Callable[..., Any], *args: Any) -> Any:
-        name = _ON_THE_CPU.get(name, name)
+        if name in _WITHOUT_GRAPHS and not self.has_graphs:
+            name = _WITHOUT_GRAPHS[name]
         if name in _GRAPHED:
             if self._like is None or not self.has_graphs:
                 return plain(*args)

@@ -21,7 +21,7 @@ CHECKSUMS = {
     "algorithms.agent": 0x6D2592D8,
     "algorithms.descent": 0x5D406575,
     "algorithms.losses": 0xBF29D3D2,
-    "algorithms.ppo": 0xDE3D9187,
+    "algorithms.ppo": 0x19F3D9CE,
     "algorithms.rollout": 0xFF2D0717,
     "algorithms.trpo": 0x75A99E58,
     "masks.layers": 0x22E82360,
