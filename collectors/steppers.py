@@ -14,7 +14,8 @@ from .fitting import from_start
 class Called:
     """Stands in for a shortcut by calling the policy itself."""
 
-    on_arrays, compiled = False, None
+    on_arrays = False
+    compiled: Any = None
 
     def __init__(self, policy: Any, env: Any) -> None:
         self._policy, self._shape, self._device = policy, env.batch_size, env.device
