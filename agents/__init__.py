@@ -31,6 +31,7 @@ from .networks.cells import ResettableLSTM as _ResettableLSTM
 from .networks.normalizer import Normalizer
 from .networks.recurrent import Cell
 from .networks.sequential import SparseSequential
+from .redo import ReDo
 from .schedules import SET, GradualPruning, RigL, Schedule, UnitPruning
 from .surgery import compact, remove_units, replace_module, resize_to
 
@@ -47,6 +48,7 @@ __all__ = [
     "LateFeedback",
     "Normalizer",
     "OnlineActorCritic",
+    "ReDo",
     "RigL",
     "Schedule",
     "SparseLinear",

@@ -76,7 +76,7 @@ def watch(
 
 def activity_of(model: nn.Module, steps: TensorDictBase) -> Activity:
     """A layer is hidden if the next one to run takes its output, after whatever lies between."""
-    names = _unit_layers(network_of(model) or model)
+    names = unit_layers(network_of(model) or model)
     means: dict[str, list[Tensor]] = defaultdict(list)
     reads: dict[nn.Module, list[Tensor]] = defaultdict(list)
     calls: list[tuple[nn.Module, Tensor, torch.Size]] = []
@@ -97,7 +97,7 @@ def activity_of(model: nn.Module, steps: TensorDictBase) -> Activity:
     return Activity(found, torch.cat(last) if last else None)
 
 
-def _unit_layers(model: nn.Module) -> dict[nn.Module, str]:
+def unit_layers(model: nn.Module) -> dict[nn.Module, str]:
     """With their names. A memory is one layer, whatever it is made of."""
     found, inside = {}, set()
     for name, layer in model.named_modules():

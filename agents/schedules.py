@@ -105,7 +105,7 @@ def _has_reached(model: nn.Module, sparsity: float) -> bool:
     return count.active <= round((1 - sparsity) * count.total)
 
 
-def _latest(agent: Agent) -> TensorDictBase | None:
+def latest_rollout(agent: Agent) -> TensorDictBase | None:
     """None only while a lag holds back the first update."""
     if agent.latest is None and not agent.lagging:
         raise ValueError(
@@ -174,7 +174,7 @@ class GradualPruning(Masking):
 
     def apply(self, agent: Agent, before: float, now: float) -> Change:
         progress = 1.0 if now >= self.end else (now - self.start) / (self.end - self.start)
-        removed, steps = 0, _latest(agent) if self.by == "fisher" or self.refit else None
+        removed, steps = 0, latest_rollout(agent) if self.by == "fisher" or self.refit else None
         work: list[Work] = []
         if steps is not None:  # whole sequences, of about as many frames as it takes
             steps = steps[: math.ceil(_FRAMES_TO_PRUNE_BY / steps.shape[1])]
@@ -249,7 +249,7 @@ class RigL(SET):
         return Work(model, 2 * frames, frames)  # only the weights' gradient has to be dense
 
     def _growth_score(self, agent: Agent, model: nn.Module) -> Any:
-        if (steps := _latest(agent)) is None:
+        if (steps := latest_rollout(agent)) is None:
             return torch.rand_like
 
         def loss() -> Tensor:

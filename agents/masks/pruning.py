@@ -106,7 +106,7 @@ def rewire(
         kept, grown = new[target.weight] & target.mask, new[target.weight] & ~target.mask
         if count := int(grown.sum()):
             set_mask(target, kept | grown, optimizers)
-            _temper_first_steps(target.weight, kept, grown, optimizers)
+            temper_first_steps(target.weight, kept, grown, optimizers)
             moved += count
     return moved
 
@@ -156,7 +156,7 @@ def sensitivities(model: nn.Module, run: Callable[[], Tensor]) -> dict[Tensor, T
     return {weight: square.sqrt() for weight, square in zip(weights, squares, strict=True)}
 
 
-def _temper_first_steps(
+def temper_first_steps(
     weight: Tensor, kept: Tensor, grown: Tensor, optimizers: Iterable[Optimizer]
 ) -> None:
     """Start Adam's second moment of new weights at the layer's mean.

@@ -105,14 +105,14 @@ def silence(cuts: Iterable[Cut]) -> None:
 
 
 def _select(tensor: Tensor, dim: int, keep: Tensor) -> Tensor:
-    return tensor.index_select(dim, _indices(keep, tensor, dim))
+    return tensor.index_select(dim, unit_places(keep, tensor, dim))
 
 
 def _zero_others(tensor: Tensor, dim: int, keep: Tensor) -> Tensor:
-    return tensor.index_fill(dim, _indices(~keep, tensor, dim), 0)
+    return tensor.index_fill(dim, unit_places(~keep, tensor, dim), 0)
 
 
-def _indices(flags: Tensor, tensor: Tensor, dim: int) -> Tensor:
+def unit_places(flags: Tensor, tensor: Tensor, dim: int) -> Tensor:
     """The flagged units' places in each block along `dim`, such as the four gates of an LSTM."""
     return flags.repeat(tensor.shape[dim] // len(flags)).nonzero()[:, 0].to(tensor.device)
 

@@ -50,7 +50,20 @@ def weakest_units(
     spec = _spec(network_of(model) or model, name)
     with using(PlainCode()):
         scores = _incoming_norms(spec) if by == "magnitude" else _effects(spec, outputs)
-        keep = keep_mask(scores.topk(count, largest=False).indices, len(scores), name)
+    keep = keep_mask(scores.topk(count, largest=False).indices, len(scores), name)
+    return traced_cuts(model, name, keep, outputs, others)
+
+
+def traced_cuts(
+    model: nn.Module,
+    name: str,
+    keep: Tensor,
+    outputs: Callable[[], Tensor],
+    others: Sequence[nn.Module] = (),
+) -> list[Cut]:
+    """The cuts that leave the layer `name` with the units in `keep`."""
+    spec = _spec(network_of(model) or model, name)
+    with using(PlainCode()):
         cuts = plan_cuts(_Call(network_of(model) or model, outputs), (), Cut(spec.outputs, keep))
     shared = {module for other in others for module in other.modules()}
     if any(units.layer in shared for units, _ in cuts):

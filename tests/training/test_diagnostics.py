@@ -206,7 +206,7 @@ def test_turnover_is_the_share_of_active_weights_that_left():
         assert metrics[f"turnover/{role}.layers.2.weight"] == len(gone) / len(old[role]) > 0
 
 
-@pytest.mark.parametrize("memory", [None, "lstm"])
+@pytest.mark.parametrize("memory", [None, pytest.param("lstm", marks=pytest.mark.slow)])
 def test_diagnostics_come_when_due_and_leave_training_bit_identical(memory):
     states, due, own = [], [], {"memory": memory}
     for every in (0, 80):

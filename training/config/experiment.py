@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ...agents import Agent, UnitPruning, make_actor, make_critic
+from ...agents import Agent, ReDo, UnitPruning, make_actor, make_critic
 from ...agents.connectome import make_connectome_actor
 from ...agents.masks.files import load_masks
 from ...agents.masks.layers import set_execution
@@ -180,6 +180,8 @@ def _build_schedules(config: Config) -> list[Schedule]:
     schedules = [] if method == "none" or stays_dense else [PRUNING[method](**options)]
     if config["shrink"]["hidden"] is not None:
         schedules.append(UnitPruning(**config["shrink"]))
+    if config["redo"]["threshold"] is not None:  # last, or pruning would take its zeros at once
+        schedules.append(ReDo(**config["redo"]))
     return schedules
 
 

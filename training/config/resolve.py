@@ -122,7 +122,7 @@ def _inherited(asked: Flat) -> Flat:
     if "env.name" not in asked:
         sections += ["env"]
     if not asked.keys() & {"agent.name", "agent.algorithm"}:
-        sections += ["agent", "total_frames", "frames_per_batch", "sparsity", "shrink"]
+        sections += ["agent", "total_frames", "frames_per_batch", "sparsity", "shrink", "redo"]
         sections += ["pruning.critic" if "pruning.method" in asked else "pruning"]
     left_out = ["actor.masks", "critic.masks", *["critic.sparsity"] * ("agent" not in sections)]
     return {

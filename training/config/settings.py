@@ -9,7 +9,7 @@ from typing import Annotated, Any, NamedTuple, get_type_hints
 
 from pydantic import Field
 
-from ...agents import PPO, SET, TRPO, GradualPruning, OnlineActorCritic, RigL, UnitPruning
+from ...agents import PPO, SET, TRPO, GradualPruning, OnlineActorCritic, ReDo, RigL, UnitPruning
 from ...agents.checks import Count, Natural
 from ...agents.connectome import make_connectome_actor
 from ...agents.connectome.reader import File
@@ -98,6 +98,8 @@ def settings_for(variants: dict[str, str]) -> Settings:
         **_under("pruning", pruning),
         **_under("shrink", keywords(UnitPruning)),
         "shrink.hidden": Setting(keywords(UnitPruning)["hidden"].kind | None, None),
+        **_under("redo", keywords(ReDo)),
+        "redo.threshold": Setting(keywords(ReDo)["threshold"].kind | None, None),
         **_env_settings(variants["env.name"]),
         "collector.kind": trainer["collector"],
         "collector.address": trainer["ray_address"],

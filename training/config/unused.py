@@ -46,6 +46,7 @@ def unused_keys(flat: Flat) -> dict[str, str]:
             "a pruning.end after pruning.start",
         ),
         ("shrink.*", flat["shrink.hidden"], "the final widths, such as shrink.hidden=[32,32]"),
+        ("redo.*", flat["redo.threshold"] is not None, "a threshold, such as redo.threshold=0.1"),
         ("agent.backtrack*", flat.get("agent.line_search"), "agent.line_search=true"),
         ("agent.backtrack_ratio", flat.get("agent.backtracks"), "agent.backtracks above 0"),
         ("agent.recompute_advantages", flat.get("agent.epochs") != 1, "agent.epochs above 1"),

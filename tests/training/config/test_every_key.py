@@ -45,7 +45,7 @@ VALUES = dict(
     normalize=false squash=true scale_actions=false in_keys=[smell] convolutions=[[2,3,1]]
     pruning.method=set critic=true start=0.05 end=0.6 interval=0.45 scope=global pruning.by=fisher
     refit=true fraction=0.9 shrink.hidden=[4,3] shrink.end=0.9 shrink.by=magnitude
-    shrink.layers=[layers.2,layers.0]
+    shrink.layers=[layers.2,layers.0] threshold=0.5 redo.layers=[layers.2]
     file=other.csv annotations=inhibitory.csv types=[a0,a1,b*,c*] regions=left min_count=2
     form=recurrent layers=[a*,b0,c*] inputs=a0 outputs=c0 weights=dale inhibitory=b0
     control=random control_seed=5 steps=2 synapses=chemical leak=0.5
@@ -86,6 +86,8 @@ CONTEXTS = [
     (f"{SPARSE}=rigl", "sparsity pruning.* actor.allocation", ""),
     ("", "shrink.* collector.workers", "shrink.[!h]* collector.workers"),
     ("shrink.hidden=[3,2]", "shrink.*", ""),
+    ("", "redo.[!t]*", "redo.*"),
+    ("redo.threshold=0.95 actor.activation=relu critic.activation=relu", "redo.*", ""),
     ("collector=sync", "collector.workers", "collector.workers"),
     (
         f"{WIRED} connectome.annotations=types.csv",

@@ -24,7 +24,7 @@ def scores(folder):
     return {r["iteration"]: r["eval/return"] for r in read_metrics(folder) if "eval/return" in r}
 
 
-@pytest.mark.parametrize("memory", [None, "lstm"])
+@pytest.mark.parametrize("memory", [None, pytest.param("lstm", marks=pytest.mark.slow)])
 def test_training_is_bit_identical_also_across_a_resume(tmp_path, memory):
     settings = {"actor": {"memory": memory}, "schedules": [GradualPruning(0.5)]}
     plain, expected = small_trainer(**settings), {}

@@ -18,7 +18,15 @@ from run_cases import (
 )
 from tensordict import TensorDict
 
-from sparsefly.agents import TRPO, GradualPruning, OnlineActorCritic, RigL, UnitPruning, storage
+from sparsefly.agents import (
+    TRPO,
+    GradualPruning,
+    OnlineActorCritic,
+    ReDo,
+    RigL,
+    UnitPruning,
+    storage,
+)
 from sparsefly.training import load_policy, read_config, read_metrics
 from sparsefly.training.runs import folder as files
 
@@ -28,6 +36,7 @@ CASES = {
     "gradual pruning": {"schedules": [GradualPruning(0.7, critic=True)], "task": "plume"},
     "rigl": {"actor": {"sparsity": 0.5}, "schedules": [RigL()]},
     "unit pruning": {"actor": {"sparsity": 0.3}, "schedules": [SHRINK]},
+    "redo": {"actor": {"sparsity": 0.5}, "schedules": [ReDo(threshold=0.9, critic=True)]},
     "delay and lag": {"options": {"delay": 3, "lag": 2}, "schedules": [GradualPruning(0.5)]},
     "lstm with everything": {
         "actor": LSTM,
