@@ -179,6 +179,7 @@ def test_trpo_pays_for_its_fisher_products_and_its_line_search(monkeypatch):
     assert metrics["flops/training"] == 2 * expected
 
 
+@pytest.mark.slow
 def test_schedules_pay_for_their_passes(monkeypatch):
     def flops(*schedules):
         trainer = eager(actor={"sparsity": 0.5}, schedules=schedules)

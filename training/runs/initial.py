@@ -33,12 +33,7 @@ class InitialWeights:
         self._follow(agent, state, {})
 
     def resume(self, agent: Agent, narrowed: ByLayer) -> None:
-        try:
-            state = read_initial(self._path.parent)
-        except ValueError as error:
-            logging.getLogger("sparsefly").warning("%s. Training goes on without it", error)
-            return
-        if state is not None:
+        if (state := read_initial(self._path.parent)) is not None:
             self._follow(agent, state, narrowed)
 
     def narrowed(self, agent: Agent) -> ByLayer:
@@ -57,11 +52,18 @@ class InitialWeights:
                     companions[parameter] = values.to("cpu", copy=True)
 
 
-def read_initial(run_folder: Path) -> dict[str, Any] | None:
+def read_initial(run_folder: Path, is_needed: bool = False) -> dict[str, Any] | None:
+    """None if the run has no such file, or a damaged one that is not needed."""
     if not (path := run_folder / INITIAL).exists():
         return None
-    if "critic_weights" not in (state := read_state(path, "policy")):
-        raise ValueError(f"{path} is a policy, and not a run's initial weights")
+    try:
+        if "critic_weights" not in (state := read_state(path, "policy")):
+            raise ValueError(f"{path} is a policy, and not a run's initial weights")
+    except ValueError as error:
+        if is_needed:
+            raise
+        logging.getLogger("sparsefly").warning("%s. Going on without it", error)
+        return None
     return state | {
         "actor": by_plain_name(state["policy"]["weights"]),
         "critic": state["critic_weights"],

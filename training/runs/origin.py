@@ -51,13 +51,13 @@ def init_from(agent: Agent, run: files.StrPath, *, weights: Weights = "final") -
     if any(optimizer.state for optimizer in agent.optimizers):
         raise ValueError("this agent has trained already: init_from takes a new one")
     folder, (path, checkpoint) = origin_folder(run), _read_checkpoint(run)
-    saved, initial = checkpoint["trainer"]["agent"], read_initial(folder)
+    saved, initial = checkpoint["trainer"]["agent"], read_initial(folder, weights == "initial")
     if weights == "initial" and initial is None:
         raise ValueError(
             f"{folder} has no {files.INITIAL}, as runs began to keep their initial weights after "
             "version 0.1.0. Start from its final weights or from random ones"
         )
-    # Such a run did not note its first shapes, so any wider layer may be one of them.
+    # Without that file the first shapes are unknown, so any wider layer may be one of them.
     may_shrink = initial is None and bool(flatten(files.read_config(folder)).get("shrink.hidden"))
     wanted = {}
     for role in ROLES:

@@ -90,6 +90,7 @@ def test_each_choice_of_weights_comes_under_the_final_masks(line):
     assert not final.optimizers[0].state
 
 
+@pytest.mark.slow
 def test_fine_tuning_inherits_settings_records_its_origin_and_resumes_without_it():
     run(f"{PRUNED} pruning.method=rigl shrink.hidden=[8,6] run_dir=origin")
     line = "init.run=origin init.weights=random env.pulses=0 total_frames=64"
@@ -192,6 +193,20 @@ def test_a_refusal_leaves_the_agent_as_it_was():
         assert is_unchanged(agent.actor, saved)
 
 
+@pytest.mark.parametrize("damage", [lambda own, _: own[:-9], lambda _, other: other])
+def test_damaged_initial_weights_stop_only_a_ticket(damage, caplog):
+    train(local_run(small_trainer(backend="eager"), "origin"), 1)
+    file, other = Path("origin/initial.safetensors"), Path("origin/policy.safetensors")
+    file.write_bytes(damage(file.read_bytes(), other.read_bytes()))
+    with pytest.raises(ValueError, match=r"initial\.safetensors is"):
+        init_from(small_trainer().agent, "origin", weights="initial")
+    init_from(small_trainer().agent, "origin")
+    resumed = train(local_run(small_trainer(backend="eager"), "origin", resume=True), 2)
+    assert resumed.summary["frames"] == 2 * BATCH
+    assert caplog.text.count("Going on without it") == 2
+
+
+@pytest.mark.slow
 def test_keys_that_the_origin_overrules_are_named(caplog):
     run(f"{PRUNED} run_dir=origin")
     keys = "sparsity=0.3 actor.masks=gone.npz actor.log_std=-1 critic.sparsity=0.2"
