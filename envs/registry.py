@@ -1,6 +1,7 @@
 """Finds an env by name."""
 
 import logging
+import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import fields
@@ -19,6 +20,7 @@ from .task import Task
 from .tasks import Fixation, Homing, Hover, Plume, PlumeMemory
 
 MadeEnv = BatchedEnv | TorchRLCopies  # these have `num_envs`, `replica` and `for_evaluation`
+_MANY_FLIES, _LARGE_IMAGE = 2048, 64 * 64
 TASKS: dict[str, type[Task]] = {}
 BUILT_IN = {
     "plume": Plume,
@@ -68,7 +70,8 @@ def make_env(
 
     `settings` go to the task, to Gymnasium or to the factory, which returns a Gymnasium or TorchRL
     env. Each of `wrappers` is called on each copy. With `action_mask`, a Gymnasium env's mask of
-    valid actions is passed on. `device="auto"` takes CUDA where there is one.
+    valid actions is passed on. `device="auto"` takes a GPU, if there is one, for 2,048 flies or
+    more and for a Gymnasium env with large images. It is likely to be the slower for all else.
     """
     if not (isinstance(wrappers, list | tuple) and all(map(callable, wrappers))):
         raise ValueError(f"wrappers must be a list of classes or functions, not {wrappers!r}")
@@ -79,13 +82,15 @@ def make_env(
 
 def make_from(recipe: Recipe, num_envs: int, seed: Any, device: torch.device | str) -> MadeEnv:
     """`make_env`, for settings that may share a name with its own arguments."""
-    name, device, num_envs = recipe.source, resolve_device(device), checked_count(num_envs)
+    name, num_envs, is_free = recipe.source, checked_count(num_envs), device == "auto"
+    device = resolve_device(device)
     if isinstance(name, str) and name in TASKS:
         if recipe.wrappers:
             raise ValueError(f"wrappers need a Gymnasium env, such as {_gymnasium_id(name)}")
         settings = dict(recipe.settings)
         render_mode = settings.pop("render_mode", None)
         task = make_task(name, **settings)
+        device = _if_it_pays(device, num_envs >= _MANY_FLIES) if is_free else device
         return FlyEnv(task, num_envs=num_envs, seed=seed, device=device, render_mode=render_mode)
     if isinstance(name, EnvBase | gymnasium.Env):
         raise ValueError("make_env needs a function or class that builds the env, not the env")
@@ -98,12 +103,23 @@ def make_from(recipe: Recipe, num_envs: int, seed: Any, device: torch.device | s
             "or give a Gymnasium id such as CartPole-v1"
         )
     first = recipe.make()
+    if is_free:
+        shape = first.observation_space.shape if isinstance(first, gymnasium.Env) else None
+        device = _if_it_pays(device, math.prod(shape or ()) >= _LARGE_IMAGE)
     if isinstance(first, gymnasium.Env):
         return GymEnv.make(recipe, num_envs, seed, device, first)
     first.close(raise_if_closed=False)
     if isinstance(first, BatchedEnv) and first.device == device and recipe.action_mask:
         return first.replica(num_envs * first.num_envs, seed)  # one batch is far faster
     return TorchRLCopies(recipe, num_envs, seed, device)
+
+
+def _if_it_pays(device: torch.device, pays: bool) -> torch.device:
+    """An env knows nothing of the networks, so it goes by those that suit it by default."""
+    if device.type == "cuda":
+        device = device if pays else torch.device("cpu")
+        logging.getLogger("sparsefly").info('device="auto" takes %s for this env', device)
+    return device
 
 
 def make_task(name: str, **settings: Any) -> Task:

@@ -12,6 +12,7 @@ from ..seam import using
 from . import mirrored
 from .check import Declined, FastPath, difference
 from .cuda.graphs import Graphs
+from .cuda.products import product
 
 # What a run calls each stage, and its fast path. Importing one is what loads Numba.
 _STAGES = {
@@ -36,6 +37,7 @@ _GRAPHED = {
     "learning": "PPO's update",
     "proposal": "TRPO's step",
     "trial": "TRPO's line search",
+    "product": "A repeated Fisher product",
 }
 _WITHOUT_GRAPHS = {"learning": "estimates"}
 _log = logging.getLogger("sparsefly")
@@ -64,6 +66,8 @@ class Backend:
         return self._like is not None and not self._like.is_cpu
 
     def serve(self, name: str, plain: Callable[..., Any], *args: Any) -> Any:
+        if name == "product" and not self.is_eager:
+            return product(plain, args[0], args[1], partial(self.report, name))
         if name in _WITHOUT_GRAPHS and not self.has_graphs:
             name = _WITHOUT_GRAPHS[name]
         if name in _GRAPHED:

@@ -28,7 +28,7 @@ CHECKSUMS = {
     "masks.sparse_linear": 0x1481E5CF,
     "masks.sparse_products": 0xCF909B32,
     "natural.divergence": 0xAD9DA9B4,
-    "natural.fisher": 0x1EFB6734,
+    "natural.fisher": 0xA236616D,
     "networks.adapter": 0x7875B4EE,
     "networks.cells.unitwise": 0xAD777139,
     "networks.heads": 0x426E2998,

@@ -66,6 +66,7 @@ class Fisher:
         product = flatten(self._parameters, self._product(tangents))
         return product.add_(vector.detach(), alpha=self._damping) if self._damping else product
 
+    @stage("product")
     def _product(self, tangents: Mapping[Tensor, Tensor]) -> Mapping[Tensor, Tensor]:
         found = torch.autograd.grad(
             list(self._slopes.values()),

@@ -217,7 +217,7 @@ def test_an_actor_flies_as_it_does_in_torchrls_rollout(kind):
 
 def test_the_default_is_the_plume():
     assert FlyEnv().task == make_env().task == TASKS["plume"]()
-    assert make_env(device="auto").device.type == ("cuda" if torch.cuda.is_available() else "cpu")
+    assert make_env(device="auto").device.type == "cpu"  # one fly is faster there
 
 
 @pytest.mark.parametrize(

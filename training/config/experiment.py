@@ -3,6 +3,7 @@
 import inspect
 import logging
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,19 +21,23 @@ from ...envs.registry import MadeEnv, make_from
 from ..runs.folder import saved_nothing
 from ..runs.origin import fresh_seed, init_from
 from ..trainer import Trainer
+from .device import chosen_device
 from .files import flatten, user_path
 from .imports import allow_import, load
-from .memory import check_memory, estimate_bytes
+from .memory import check_memory, estimate_bytes, least_weights
 from .resolve import Config, resolve
 from .settings import ALGORITHMS, PRUNING, USER_ENVS, keywords
 from .unused import critic_sparsity, has_weights_to_change
 
 __all__ = ["build_env", "build_trainer", "resolve"]
 
+_TOO_MANY_TO_BUILD_TWICE = 20_000_000
+
 
 def build_trainer(config: Config) -> Trainer:
     if config["threads"] is not None:
         torch.set_num_threads(config["threads"])
+    config = config | {"device": chosen_device(config, partial(_measured, config))}
     with closing(build_env(config, num_envs=1)) as example:
         check_memory(estimate_bytes(config, example), example)
     torch.manual_seed(config["seed"])
@@ -71,6 +76,17 @@ def _build_agent(config: Config, env: MadeEnv) -> Agent:
     if origin:
         init_from(agent, origin, weights=weights)
     return agent
+
+
+def _measured(config: Config) -> tuple[MadeEnv, int]:
+    """One copy of the env, and how many parameters the networks have."""
+    config = config | {"device": "cpu"}
+    with closing(build_env(config, num_envs=1)) as example:
+        weights = least_weights(config, example)
+        if weights < _TOO_MANY_TO_BUILD_TWICE:
+            pair = _build_actor(config, example, 0.0), _build_critic(config, example, 0.0)
+            weights = sum(p.numel() for network in pair for p in network.parameters())
+    return example, weights
 
 
 def unused_on(env: Any, config: Config) -> list[str]:

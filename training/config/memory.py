@@ -41,7 +41,7 @@ def estimate_bytes(config: dict[str, Any], example: MadeEnv) -> dict[str, int]:
     envs = config["env"]["num_envs"] * rows
     frames = envs if agent["algorithm"] == "online_ac" else max(config["frames_per_batch"], envs)
     networks = [config[part] for part in ("actor", "critic") if "hidden" in config[part]]
-    weights = sum(_weights(example, network) for network in networks)
+    weights = least_weights(config, example)
     widest = max(max(network["hidden"], default=0) for network in networks)
     stored = frames * _bytes_a_frame(example) * (1 + agent.get("lag", 0))
     return {
@@ -50,6 +50,11 @@ def estimate_bytes(config: dict[str, Any], example: MadeEnv) -> dict[str, int]:
         "weights: lower actor.hidden or critic.hidden": _FLOAT * weights * _COPIES_OF_WEIGHTS,
         "queued gradients: lower agent.delay": _FLOAT * weights * agent["delay"],
     }
+
+
+def least_weights(config: dict[str, Any], example: MadeEnv) -> int:
+    parts = [config[part] for part in ("actor", "critic") if "hidden" in config[part]]
+    return sum(_weights(example, network) for network in parts)
 
 
 def check_evaluation(episodes: int | None, env: object) -> None:

@@ -8,6 +8,7 @@ same, a `Graph` is captured from the second, and must repeat its results. It ser
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -35,12 +36,13 @@ class _Kind:
 
 
 class Stage:
-    def __init__(self) -> None:
+    def __init__(self, patience: int) -> None:
         self.captures = self.replays = 0
         self.operators = 0
         """In the latest graph."""
         self._recent: deque[_Kind] = deque()
-        self._patience, self._strangers = 1, 0
+        self._patience = self._least_patience = patience
+        self._strangers = 0
 
     def serve(
         self,
@@ -95,7 +97,7 @@ class Stage:
         recent.append(kind)
         if len(recent) > _REMEMBERED and (old := recent.popleft()) not in recent:
             if old.replays >= _WORTHWHILE:
-                self._patience = 1
+                self._patience = self._least_patience
             elif old.tape or old.graph:
                 self._patience *= 2
         return kind
@@ -104,8 +106,9 @@ class Stage:
 class Graphs:
     is_unwatched = True  # a user's code may reach it, through the trainer
 
-    def __init__(self) -> None:
-        self.stages: dict[str, Stage] = defaultdict(Stage)
+    def __init__(self, patience: int = 1) -> None:
+        """`patience` is how many calls of a kind run before one is recorded."""
+        self.stages: dict[str, Stage] = defaultdict(partial(Stage, patience))
 
     def serve(
         self,

@@ -162,6 +162,7 @@ def builder(value: Any, known: Callable[[Any], Any], made: dict[int, Any]) -> Ca
     if (found := known(value) or made.get(id(value))) is not None:
         return found
     kind: Any = type(value)
+    make: Any = kind._make if hasattr(kind, "_make") else kind  # a named tuple's
     read, name = _reader(kind)(value), id(value)
     if read is None or not (_is_writable(value) or isinstance(value, tuple)):
         return lambda _: value
@@ -170,14 +171,15 @@ def builder(value: Any, known: Callable[[Any], Any], made: dict[int, Any]) -> Ca
     if not is_plain and isinstance(value, dict | list | tuple | deque | nn.Module | Optimizer):
         raise Declined(f"it makes a {kind.__name__}, which a replay could not")
     parts: list[Any] = []
+    is_sequence = isinstance(value, tuple | list)
 
     def build(context: Any) -> Any:
         if name not in context.copies:
             slots = {key(context): part(context) for key, part in parts}
             if shape:
                 copy = TensorDict(slots, shape[0], device=shape[1], names=shape[2])
-            elif issubclass(kind, tuple | list):
-                copy = (kind._make if hasattr(kind, "_make") else kind)(slots.values())
+            elif is_sequence:
+                copy = make(slots.values())
             else:
                 write(copy := {} if kind is dict else object.__new__(kind), slots)
             context.copies[name] = copy
@@ -272,6 +274,8 @@ def _names_in(code: CodeType) -> list[str]:
 
 def _contents(value: Any) -> Hashable:
     """Of an object that has no slots, but may change."""
+    if isinstance(value, Tensor):  # on the host, where `tolist` runs no operator
+        return None if value.is_inference() else value._version
     if isinstance(value, np.ndarray):
         return value.tobytes() if value.nbytes <= _LARGEST_ARRAY else None
     if isinstance(value, np.random.Generator):

@@ -218,7 +218,7 @@ class Recorder(TorchDispatchMode):
                 raise Declined("resizes a tensor")
             results = list(map(self._result, _leaves(result, Tensor)))
             if written or any(results) or result is None:  # the last is an assertion
-                self._add(_WITHOUT_CHECKS.get(func, func), noted[0], noted[1], results)
+                self._add(_without_reads(func, args) or func, noted[0], noted[1], results)
             elif not results and func.namespace not in ("aten", "prim"):
                 raise Declined("reads the device")
 
@@ -272,6 +272,8 @@ def recorder() -> Recorder | None:
 
 def reads_device(func: Any, args: Any) -> bool:
     """Whether the host needs a tensor's values, for the operator's result or for its shape."""
+    if _without_reads(func, args):
+        return False
     if func.overloadpacket in _INDEXING:
         return any(index.dtype in (torch.bool, torch.uint8) for index in _leaves(args[1], Tensor))
     return Tag.data_dependent_output in func.tags or Tag.dynamic_output_shape in func.tags
@@ -294,13 +296,29 @@ def identity(generator: Any) -> int:
     return generator._cdata
 
 
+def _without_reads(func: Any, args: Any) -> Callable[..., Tensor] | None:
+    """The same operator in another form, for two that torch's distributions use."""
+    if func is aten.normal.Tensor_Tensor:  # which reads σ, to see that it is not negative
+        return _normal
+    if func in (aten.index_put.default, aten.index_put_.default) and not any(args[3:]):
+        (mask, *others), value = args[1:3]
+        if not others and mask.dtype is torch.bool and value.ndim == 0:  # x[mask] = number
+            return _fill if func is aten.index_put_.default else _filled
+    return None
+
+
+def _filled(tensor: Tensor, indices: list[Tensor], value: Tensor, *_: Any) -> Tensor:
+    return _fill(tensor.clone(), indices, value)
+
+
+def _fill(tensor: Tensor, indices: list[Tensor], value: Tensor, *_: Any) -> Tensor:
+    mask = indices[0][(..., *[None] * (tensor.ndim - indices[0].ndim))]
+    return tensor.copy_(torch.where(mask, value, tensor))
+
+
 def _normal(mean: Tensor, std: Tensor, *, generator: torch.Generator | None = None) -> Tensor:
     shape = torch.broadcast_shapes(mean.shape, std.shape)
     return mean.new_empty(shape).normal_(generator=generator).mul_(std).add_(mean)
-
-
-# `Normal.sample` reads the device, to see that no σ is negative.
-_WITHOUT_CHECKS = {aten.normal.Tensor_Tensor: _normal}
 
 
 def _written(func: Any, args: Any, kwargs: Any) -> Iterator[Tensor]:
@@ -348,7 +366,8 @@ def _leaves(value: Any, kind: type) -> Iterator[Any]:
 
 @cache
 def _is_machinery(module: str) -> bool:
-    return module.partition(".")[0] in _FRAMEWORKS or module.startswith(f"{__package__}.")
+    is_ours = module.startswith(f"{__package__}.") or module.endswith(".natural.unfused")
+    return is_ours or module.partition(".")[0] in _FRAMEWORKS
 
 
 @cache

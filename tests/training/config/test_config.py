@@ -58,6 +58,8 @@ def test_the_presets_hold_their_structure():
         "lstm_trpo": ("trpo", 0, "none", "lstm", 0),
         "sparse_lstm_trpo": ("trpo", 0.8, "gradual", "lstm", 0),
         "delayed_ppo": ("ppo", 0, "none", None, 4),
+        "gpu_ppo": ("ppo", 0, "none", None, 0),
+        "gpu_lstm_ppo": ("ppo", 0, "none", "lstm", 0),
         "online_ac": ("online_ac", 0, "none", None, 0),
         "connectome_ppo": ("ppo", 0, "none", None, 0),
     }

@@ -295,6 +295,7 @@ def test_a_run_resumes_from_between_replays(device):
     torch.testing.assert_close(train(resumed, 8), wanted, atol=1e-4, rtol=1e-3)
 
 
+@slow
 def test_a_nan_from_a_captured_env_is_named_and_reaches_no_weight():
     def body(trainer, iteration):
         if iteration == 4:

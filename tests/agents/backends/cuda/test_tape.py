@@ -2,6 +2,7 @@
 
 import gc
 import random
+import weakref
 from contextlib import contextmanager, nullcontext
 from fnmatch import fnmatch
 from functools import cache, partial
@@ -15,8 +16,8 @@ from graph_cases import build
 from torch import distributions as D
 from torch import nn
 
-from sparsefly.agents import TRPO
-from sparsefly.agents.backends.cuda import replay
+from sparsefly.agents import TRPO, Fisher
+from sparsefly.agents.backends.cuda import products, replay
 from sparsefly.agents.backends.cuda.graphs import Graphs
 from sparsefly.agents.backends.cuda.rehearsal import Rehearsal
 from sparsefly.agents.backends.cuda.snapshot import Snapshot
@@ -61,7 +62,10 @@ def drawing(device):
         noise = torch.rand(4, generator=own, device=device)
         choice = D.Categorical(logits=noise, validate_args=False).sample()
         normal = D.Normal(noise, noise + 1, validate_args=False).sample()
-        return noise, choice, normal, torch.randperm(9, device=device)
+        kl = D.kl_divergence(
+            *(D.Categorical(logits=x, validate_args=False) for x in (noise, normal))
+        )
+        return noise, choice, normal, kl, torch.randperm(9, device=device)
 
     return draw, torch.Generator(device).manual_seed(1)
 
@@ -70,6 +74,7 @@ def constants(device):
     def fill(x):
         y = x * torch.tensor([1.0, 2.0, 3.0], device=device)
         y[0], y[:, 1] = 5.0, torch.where(y[:, 0] > 0, 1.0, 2.0)
+        y[y[:, 2] > 4] = -1.0
         return y[:, [2, 0]] * torch.tensor(2.0).sqrt()
 
     return fill, torch.randn(2, 3, device=device)
@@ -191,6 +196,25 @@ def test_a_setting_that_keeps_changing_is_recorded_ever_more_rarely():
     assert graphs.stages["it"].captures <= 5
 
 
+@on_either
+def test_each_fisher_operator_of_a_users_lstm_replays_its_own_products(device, monkeypatch):
+    def operator(x):
+        return Fisher(core, lambda: D.Normal(core(x)[0], x.new_ones(()), validate_args=False), 0.1)
+
+    monkeypatch.setattr(products, "_PATIENCE", 1)
+    core, inputs = nn.LSTM(2, 3, device=device), torch.randn(2, 3, 4, 2, device=device)
+    vectors = torch.randn(5, sum(p.numel() for p in core.parameters()), device=device)
+    wanted = [[operator(x) @ vector for x in inputs] for vector in vectors]
+    with Rehearsal() if device == "cpu" else nullcontext():
+        pair = list(map(operator, inputs))
+        torch.testing.assert_close([[each @ vector for each in pair] for vector in vectors], wanted)
+    assert [products._graphs[each].stages["product"].replays for each in pair] == [2, 2]
+    graphs = weakref.ref(products._graphs[pair[1]])
+    del pair
+    gc.collect()
+    assert graphs() is None
+
+
 def test_a_graph_holds_few_of_its_temporaries_at_once():
     def chain(x):
         for _ in range(50):
@@ -226,6 +250,20 @@ def test_no_tensor_of_the_hosts_enters_an_iteration(task):
     with Recorder(Snapshot((agent, collector), meta).storages, meta) as recorder:
         iteration()
     assert recorder.obstacle is None
+
+
+def test_constants_of_the_host_are_uploaded_and_its_other_tensors_refused():
+    x, kept = torch.ones(2, device="meta"), torch.tensor(3.0)
+
+    def recorded(function):
+        with Recorder([x.untyped_storage()], x.device) as recorder:
+            function()
+        return recorder
+
+    made = recorded(lambda: x * torch.tensor(2.0).sqrt() + float(torch.tensor(1.0)))
+    assert (made.obstacle, [c.tensor.device for c in made.tape.constants()]) == (None, [x.device])
+    assert recorded(lambda: x * kept).obstacle.endswith("involves a tensor on cpu")
+    assert recorded(lambda: x * torch.rand(())).obstacle.endswith("draws on cpu")
 
 
 @pytest.mark.parametrize("fails", [False, True])
