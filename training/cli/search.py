@@ -143,7 +143,7 @@ def _until_pruned(
             continue
         rows = [row for row in read_metrics(folder) if row["frames"] * REPORTS // total >= reported]
         reached, rows = step, rows[1:] if reported else rows  # the first made the last report
-        curve = learning_curve(rows, followed_by(study.metric), bool(config.get("eval_every")))
+        curve = learning_curve(rows, followed_by(study.metric), bool(config["eval_every"]))
         if len(curve.frames):
             trial.report(float(np.average(curve.values, weights=curve.weights)), reported := step)
             if trial.should_prune():

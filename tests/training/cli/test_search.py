@@ -160,6 +160,17 @@ def test_an_interrupted_trial_resumes_and_the_best_config_trains(
     assert best.value > min(trial.value for trial in trials())
 
 
+def test_search_and_compare_follow_periodic_evaluations(sparsefly, no_pictures):
+    line = f"search {TINY} {RATE} eval_every=32 run_dir=s --trials 1 --metric area_return"
+    assert sparsefly(line).status == 0
+    (trial,), (a, b, c) = trials(), (row["eval/return"] for row in read_metrics("s/trial-0"))
+    assert trial.intermediate_values == {3: a, 6: b}
+    assert trial.value == pytest.approx((a + (a + b) / 2 + (b + c) / 2) / 3)
+    (row,) = json.loads(sparsefly("compare s --metric area_return --json").out)
+    assert row["value"] == trial.value
+    assert "eval_every is 32 there" in sparsefly(f"{line} eval_every=64").err
+
+
 def test_weak_trials_are_pruned_and_failed_ones_passed_over(sparsefly, scripted):
     late = [*level(0)[:5], *level(99)[5:]]
     scripted += [*map(level, (1, 5, 2)), FloatingPointError("NaN"), level(3), level(4), late]
