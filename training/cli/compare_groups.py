@@ -62,7 +62,7 @@ def finished_runs(folders: Sequence[Path]) -> Iterator[Result]:
         idle: tuple[str, ...] = ()
         with suppress(ValueError):  # made from Python, or on a task that is not registered here
             config = saved_settings(folder)
-            idle = tuple(unused_keys(config))
+            idle = tuple(omit(unused_keys(config), ["sparsity"]))  # a ticket's is its origin's
             if not has_weights_to_change(config):  # every method is dense at a sparsity of 0
                 idle += ("pruning.*", "critic.sparsity", "agent.name")
         settings = {k: v for k, v in config.items() if k != "seed" and not is_incidental(k)}
@@ -90,7 +90,18 @@ def group_runs(results: Iterable[Result], metric: str, by_effect: bool) -> list[
             skip(run.folder, f"another run has the same settings and seed {run.seed}")
         else:
             twins.append(run)
-    return list(groups.values())
+    return _without_origins(list(groups.values())) if by_effect else list(groups.values())
+
+
+def _without_origins(groups: list[Group]) -> list[Group]:
+    """Tickets have an origin for each sparsity and task, which alone must not part them."""
+    alike = [
+        group._replace(settings=group.settings | {"init.run": "..."})
+        if group.settings.get("init.run")
+        else group
+        for group in groups
+    ]
+    return alike if len({identity(group.effective) for group in alike}) == len(groups) else groups
 
 
 def lines_along(key: str, groups: Sequence[Group]) -> list[tuple[Flat, list[Group]]]:

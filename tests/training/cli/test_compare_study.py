@@ -76,6 +76,25 @@ def test_a_critic_that_keeps_in_step_stays_on_its_line(sparsefly):
     ]
 
 
+def test_tickets_form_a_line_though_each_has_its_own_origin(sparsefly):
+    def write_ticket(sparsity, score):
+        write_runs(f"{HOPPER} sparsity={sparsity}", [score])
+        folder = max(Path("runs").iterdir(), key=lambda path: int(path.name))
+        origin = {"settings": f"hash-{score}", "weights": "initial"}
+        (folder / "run.json").write_text(json.dumps({"format": FORMAT, "origin": origin}))
+
+    for sparsity, score in (0.5, 1), (0.9, 2):
+        write_runs(f"{HOPPER} sparsity={sparsity}", [-score])
+        write_ticket(sparsity, score)
+    rows = table(sparsefly("compare runs --x sparsity --json"), "config", "value")
+    assert rows == [
+        *(("init.run=None", v) for v in (-1, -2)),
+        *(("init.run=...", v) for v in (1, 2)),
+    ]
+    write_ticket(0.9, 3)
+    assert len(set(table(sparsefly("compare runs --x sparsity --json"), "config"))) == 4
+
+
 def test_a_choice_brings_its_own_keys_and_each_task_has_a_panel(sparsefly, figures):
     for task, method in product((CARTPOLE, HOPPER), ("set", "gradual", "none")):
         write_runs(f"{task} pruning.method={method}", [len(method)])
