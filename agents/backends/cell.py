@@ -28,7 +28,7 @@ class FixedCell:
     """One layer at fixed weights, in the order of `kind.roles()`. `run`, then `jvp` or `vjp`."""
 
     def __init__(self, kind: type[UnitwiseCell], weights: Sequence[Tensor]) -> None:
-        self._roles, self._rule = kind.roles(), rule_of(kind)
+        self.roles, self._rule = kind.roles(), rule_of(kind)
         rows, self._inputs = weights[0].shape
         self.units = rows // kind.gates
         self._fed, width = self.units * bool(kind.feedback), len(self._rule.gates) * self.units
@@ -36,7 +36,7 @@ class FixedCell:
         apart = [(fed, height, 0, rows), (0, fed + 1, rows, width)]
         blocks = apart if kind.feedback == "apart" else [(0, height, 0, rows)]
         of_x, of_h = slice(0, rows), slice(width - rows, width)
-        self._shape, self._places = (height, padded(width)), {
+        self._shape, self.places = (height, padded(width)), {
             "weight_ih": (slice(fed + 1, None), of_x),
             "weight_hh": (slice(fed), of_h),
             "bias_ih": (fed, of_x),
@@ -44,10 +44,19 @@ class FixedCell:
         }  # fmt: skip
         matrix, own = self._joined(weights)
         self._none = matrix.new_empty(0, self.units)
-        self._own = dict(zip(self._rule.parameters, own, strict=True))
-        constants = torch.stack(list(kind.constants(*own))) if own else self._none
+        self._kind = kind
+        constants = self.constants(own)
         loops = CompiledLoops if compiled_for(matrix) else TorchLoops
-        self.loops: Any = loops(self._rule, blocks, matrix, constants)
+        self.loops: Any = loops(self._rule, blocks, fed, matrix, constants)
+
+    def constants(self, own: Sequence[Tensor]) -> Tensor:
+        """From the units' own parameters, at which `own_gradients` then holds."""
+        self._own = dict(zip(self._rule.parameters, own, strict=True))
+        vars(self).pop("_slopes", None)
+        return torch.stack(list(self._kind.constants(*own))) if own else self._none
+
+    def own_gradients(self, d_constants: Tensor) -> Sequence[Tensor]:
+        return (self._slopes * d_constants[:, None]).sum(0).unbind() if self._own else ()
 
     def run(
         self, x: Tensor, keep: Tensor, state: Sequence[Tensor], is_traced: bool = True
@@ -81,10 +90,9 @@ class FixedCell:
         """From the gradients of the state's first parts, to x, the first state and the weights."""
         dx = d_states.new_empty(*self._sizes[1:3], self._inputs) if to_inputs else None
         d_matrix, d_constants = self.loops.vjp(d_states, d_state := self._zero_state(), dx)
-        found = [d_matrix[self._places[role]].t() for role in self._roles if role in self._places]
+        found = [d_matrix[self.places[role]].t() for role in self.roles if role in self.places]
         found = [each.clone(memory_format=torch.contiguous_format) for each in found]
-        d_own = (self._slopes * d_constants[:, None]).sum(0) if self._own else ()
-        return dx, d_state, [*found, *d_own]
+        return dx, d_state, [*found, *self.own_gradients(d_constants)]
 
     def _zero_state(self) -> Tensor:
         return self._none.new_zeros(self._sizes[0], *self._sizes[2:])
@@ -92,9 +100,9 @@ class FixedCell:
     def _joined(self, weights: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
         """M, and the units' own parameters."""
         matrix, own = weights[0].new_zeros(self._shape), []
-        for role, weight in zip(self._roles, weights, strict=True):
-            if role in self._places:
-                matrix[self._places[role]].add_(weight.t())
+        for role, weight in zip(self.roles, weights, strict=True):
+            if role in self.places:
+                matrix[self.places[role]].add_(weight.t())
             else:
                 own.append(weight)
         return matrix, own
@@ -116,13 +124,16 @@ def _stacked(terms: Sequence[Any], known: dict[Any, Tensor], axis: int) -> Tenso
 class TorchLoops:
     """For any device and type. The slopes of all steps are found at once, to launch few kernels."""
 
-    def __init__(self, rule: Rule, blocks: Any, matrix: Tensor, constants: Tensor) -> None:
+    def __init__(
+        self, rule: Rule, blocks: Any, fed: int, matrix: Tensor, constants: Tensor
+    ) -> None:
+        self._fed = fed
         self._rule, self._matrix, self._constants = rule, matrix[:, : blocks[-1][3]], constants
 
     def run(self, x: Tensor, keep: Tensor, states: Tensor, is_traced: bool) -> None:
         """Write `states[:, 1:]`."""
         rule, self._keep, self._units = self._rule, keep.unsqueeze(-1), states.shape[-1]
-        fed = self._fed = len(self._matrix) - 1 - x.shape[-1]
+        fed = self._fed
         z = x @ self._matrix[fed + 1 :] + self._matrix[fed]
         for t, carry in enumerate(self._keep):
             before = states[:, t] * carry

@@ -22,6 +22,9 @@ from ..networks.network import AppendLogStd
 from ..networks.recurrent import State
 from .cell import FixedCell
 from .check import Declined, FastPath, described, random_steps, randomised
+from .cpu.launch import compiled_for
+from .cpu.layout import LARGEST
+from .cpu.products import Products
 from .cuda.replay import recorded
 from .cuda.tape import recorder
 from .guards import require_built_in, require_plain_torch, require_unwatched
@@ -112,7 +115,11 @@ def _written_out(layer: Any, state: State, keep: Any) -> Any:
     if isinstance(layer, UnitwiseCell):
         return _Memory(layer, state, keep)
     kinds = {nn.Tanh: _Activation, nn.ReLU: _Activation, AppendLogStd: _LogStd}
-    return kinds.get(type(layer), _Linear)(layer)
+    if type(layer) in kinds:
+        return kinds[type(layer)](layer)
+    weight = stored_weight(layer)
+    is_small = compiled_for(weight) and 0 < weight.numel() <= LARGEST and layer.bias is not None
+    return _CompiledLinear(layer) if is_small else _Linear(layer)
 
 
 class _Linear:
@@ -131,6 +138,21 @@ class _Linear:
     def vjp(self, d: Tensor, gradients: ByParameter, to_inputs: bool) -> Tensor | None:
         gradients[stored_weight(self._layer)], gradients[self._layer.bias] = d.T @ self._x, d.sum(0)
         return d @ self._weight if to_inputs else None
+
+
+class _CompiledLinear(_Linear):
+    def run(self, x: Tensor) -> Tensor:
+        self._keys = stored_weight(self._layer), self._layer.bias
+        self._products = Products(x, self._weight)
+        return self._products.outputs(masked_weight(self._layer, "bias"))
+
+    def jvp(self, dx: Tensor | None, tangents: ByParameter) -> Tensor:
+        return self._products.jvp(dx, *map(tangents.__getitem__, self._keys))
+
+    def vjp(self, d: Tensor, gradients: ByParameter, to_inputs: bool) -> Tensor | None:
+        *found, dx = self._products.vjp(d, to_inputs)
+        gradients.update(zip(self._keys, found, strict=True))
+        return dx if to_inputs else None
 
 
 class _Activation:

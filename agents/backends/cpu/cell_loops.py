@@ -1,14 +1,11 @@
 """The compiled form of the three recurrences in `cell`, which gives the equations.
 
 Envs are independent, so each thread takes its own through the whole sequence and never waits.
-Gates and their derivatives live only in the cache. A row of `blocks` bounds the rows and the
-columns of a part of the matrix that is not zero. Nothing here checks a shape.
+Gates and their derivatives live only in the cache. Nothing here checks a shape.
 """
 
-# pyright: reportCallIssue=false
 from collections.abc import Callable
-from functools import cached_property
-from typing import Any
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,16 +13,66 @@ from numpy import float32 as f32
 from torch import Tensor
 
 from ..rule import Rule
-from .chain import aligned
-from .dense import BLOCK_ROWS, transpose
-from .gemm import TILE_ROWS, multiply
-from .launch import Threaded, inlined, kernel, share
-from .rule_code import apply, compiled
-from .simd import LANES
+from .chain import ENVS_PER_PIECE, aligned, cut, zeros
+from .dense import BLOCK_ROWS, add, copy, transpose
+from .gemm import FROM_ZERO, gemm
+from .launch import in_parallel, inlined, team
+from .native import Floats, Structs, call, routine
+from .rule_code import compiled
+from .simd import LANES, load, splat, store
 
-# Gradients are summed over pieces that depend on the batch alone, and never on the thread count.
-_ENVS_PER_PIECE, _MOST_PIECES = 4 * TILE_ROWS, 16
-_NOTHING = np.empty((0, 0, 0), f32)
+_HELD = 2 * BLOCK_ROWS  # rows of [h, 1, x] and of gates
+
+
+class Block(NamedTuple):
+    """A part of the matrix that is not zero. The first is fed by x, and the last by h."""
+
+    top: int
+    bottom: int
+    left: int
+    right: int
+
+
+class Cell(NamedTuple):
+    step: int  # the addresses of a `RuleCode`
+    tangent: int
+    gradient: int
+    blocks: Annotated[Any, Block]
+    block_count: int
+    fed: int  # the units that feed back
+    inputs: int
+    units: int
+    parts: int  # of the state
+    saved: int  # floats for each env and step
+    constants: Floats
+    constant_count: int
+    matrix: Floats
+    width: int
+    transposed: Floats
+    height: int  # padded
+
+
+class Sequences(NamedTuple):
+    """Arrays as `cell` shapes them. One that may be missing has a count or a flag."""
+
+    steps: int
+    x: Floats
+    keep: Floats
+    states: Floats
+    saved: Floats
+    saved_steps: int  # all of them, or 1
+    scratch: Floats  # for each part
+    # For derivatives:
+    dx: Floats
+    has_dx: int
+    d_state: Floats  # [part, env, unit], which is carried
+    d_states: Floats
+    d_parts: int
+    d_matrix: Floats  # with the constants' after it. A gradient has one for each piece.
+
+
+Cells = Annotated[Any, Cell]
+Traces = Annotated[Any, Sequences]
 
 
 def padded(columns: int) -> int:
@@ -36,185 +83,240 @@ def padded(columns: int) -> int:
 class CompiledLoops:
     """For float32 on the CPU. Its methods are those of `cell.TorchLoops`."""
 
-    def __init__(self, rule: Rule, blocks: Any, matrix: Tensor, constants: Tensor) -> None:
-        self._code, self._blocks = compiled(rule), np.array(blocks)
-        self._matrix, self._constants = _array(matrix), _array(constants).ravel()
+    def __init__(
+        self, rule: Rule, blocks: Any, fed: int, matrix: Tensor, constants: Tensor
+    ) -> None:
+        code, self.matrix, self.constants = compiled(rule), _array(matrix), _array(constants)
+        (rows, width), units = matrix.shape, constants.shape[1]
+        self.saved, self.size = code.saved * units, matrix.numel() + constants.numel()
+        self._room, self._transposed = _HELD * (padded(rows) + width), None
+        self.fields = {"step": code.step, "tangent": code.tangent, "gradient": code.gradient}
+        self.fields |= {
+            "blocks": Structs(Block, *(Block(*each)._asdict() for each in blocks)),
+            "block_count": len(blocks), "fed": fed, "inputs": rows - 1 - fed, "units": units,
+            "parts": len(rule.state), "saved": self.saved, "constants": self.constants,
+            "constant_count": constants.numel(), "matrix": self.matrix, "width": width,
+            "height": padded(rows),
+        }  # fmt: skip
+        self._cell = Structs(Cell, self.fields)
+
+    def scratch(self, parts: int) -> np.ndarray:
+        return aligned(parts, self._room)
 
     def run(self, x: Tensor, keep: Tensor, states: Tensor, is_traced: bool) -> None:
-        steps, envs = keep.shape
-        saved = aligned(steps if is_traced else 1, envs, self._code.saved * states.shape[-1])
-        self._trace = self._constants, _array(x), _array(keep), states.numpy(), saved
-        self._scratch, self._work = self._new_scratch(envs), keep.numel() * self._matrix.size
-        fixed = self._code.step, self._blocks, self._matrix
-        forward(self._work, *fixed, *self._scratch, *self._trace)
+        self._start(_array(x), _array(keep), states.numpy(), is_traced)
+        self._launcher(forward, 1)()
 
     def stepper(self, states: np.ndarray) -> Callable[[np.ndarray], None]:
         """A function that takes x, and writes `states[:, 1]` from `states[:, 0]`."""
-        envs, units = states.shape[2:]
-        fixed = self._code.step, self._blocks, self._matrix, *self._new_scratch(envs)
-        trace = np.ones((1, envs), f32), states, aligned(1, envs, self._code.saved * units)
-        work = envs * self._matrix.size
-        return lambda x: forward(work, *fixed, self._constants, x[None], *trace)
+        envs = states.shape[2]
+        self._start(x := aligned(1, envs, self.fields["inputs"]), np.ones((1, envs), f32), states)
+        launch = self._launcher(forward, 1)
+
+        def step(given: np.ndarray) -> None:
+            x[0] = given
+            launch()
+
+        return step
 
     def jvp(
         self, dx: Tensor | None, d_state: Tensor, d_matrix: Tensor, d_constants: Tensor, out: Tensor
     ) -> None:
-        fixed = self._code.tangent, self._blocks, self._matrix, *self._scratch, *self._trace
-        given = (
-            _NOTHING if dx is None else _array(dx),
-            _array(d_matrix),
-            _array(d_constants).ravel(),
-        )
-        tangents(2 * self._work, *fixed, *given, d_state.numpy(), out.numpy())
+        both = torch.cat([d_matrix.flatten(), d_constants.flatten()]).numpy()
+        self._differentiate(tangents, dx, d_state, out, both)
 
     def vjp(self, d_states: Tensor, d_state: Tensor, dx: Tensor | None) -> tuple[Tensor, Tensor]:
-        fixed = self._code.gradient, self._blocks, self._transposed, *self._scratch, *self._trace
-        pieces = len(self._scratch[0])
-        sums = [aligned(pieces, *each.shape) for each in (self._constants, self._matrix)]
-        for each in sums:
-            each.fill(0)
-        given = _array(d_states), d_state.numpy(), _NOTHING if dx is None else dx.numpy()
-        gradients(2 * self._work, *fixed, *given, *sums)
-        d_constants, d_matrix = (torch.from_numpy(each.sum(0)) for each in sums)
-        return d_matrix, d_constants.view(-1, d_state.shape[-1])
+        if self._transposed is None:
+            self._transposed = zeros(self.matrix.shape[1], self.fields["height"])
+            transpose(self.matrix, self._transposed)
+            self._cell.set(transposed=self._transposed)
+        sums = aligned(cut.py_func(self._envs, ENVS_PER_PIECE)[1], self.size + -self.size % LANES)
+        self._differentiate(gradients, dx, d_state, d_states, sums)
+        total = torch.from_numpy(sums[0] if len(sums) == 1 else sums.sum(0))
+        d_matrix, d_constants = total[: self.size].tensor_split([self.matrix.size])
+        return d_matrix.view(self.matrix.shape), d_constants.view(self.constants.shape)
 
-    @cached_property
-    def _transposed(self) -> np.ndarray:
-        transpose(self._matrix, out := aligned(self._matrix.shape[1], padded(len(self._matrix))))
-        return out
+    def _start(self, x: np.ndarray, keep: np.ndarray, states: Any, is_traced: bool = False) -> None:
+        self._steps, self._envs = keep.shape
+        saved = aligned(self._steps if is_traced else 1, self._envs, self.saved)
+        fields = {"x": x, "keep": keep, "states": states, "saved": saved}
+        self._trace = Structs(Sequences, fields | {"steps": len(keep), "saved_steps": len(saved)})
 
-    def _new_scratch(self, envs: int) -> tuple[np.ndarray, np.ndarray]:
-        """Rows of [h, 1, x] and of gates, for each piece."""
-        shape = min(max(-(-envs // _ENVS_PER_PIECE), 1), _MOST_PIECES), 2 * BLOCK_ROWS
-        return aligned(*shape, padded(len(self._matrix))), aligned(*shape, self._matrix.shape[1])
+    def _differentiate(
+        self, loop: Any, dx: Any, d_state: Any, d_states: Any, d_matrix: Any
+    ) -> None:
+        """Whatever the loop writes is contiguous already."""
+        self._trace.set(d_state=_array(d_state), d_states=_array(d_states), d_parts=len(d_states))
+        self._trace.set(d_matrix=d_matrix, has_dx=dx is not None)
+        if dx is not None:
+            self._trace.set(dx=_array(dx))
+        self._launcher(loop, 2)()
+
+    def _launcher(self, loop: Any, passes: int) -> Callable[[], None]:
+        parts, threads = team(passes * self._steps * self._envs * self.matrix.size)
+        parts = min(parts, cut.py_func(self._envs, ENVS_PER_PIECE)[1])
+        cell, trace, sizes = self._cell, self._trace, (self._envs, parts, threads)
+        trace.set(scratch=self.scratch(parts))
+        return lambda: _all_pieces(loop.address, cell.address, trace.address, *sizes)
 
 
 def _array(tensor: Tensor) -> np.ndarray:
     return tensor.contiguous().numpy()
 
 
-@Threaded
-def forward(
-    part: int, parts: int, rule: int, blocks: Any, matrix: Any, joined: Any, gates: Any,
-    constants: Any, x: Any, keep: Any, states: Any, saved: Any,
-) -> None:  # fmt: skip
-    for piece in range(part, len(gates), parts):
-        first, stop = share(keep.shape[1], TILE_ROWS, piece, len(gates))
-        for low in range(first, stop, BLOCK_ROWS):
-            high = min(low + BLOCK_ROWS, stop)
-            rows, z = joined[part, : high - low], gates[part, : high - low]
-            for t in range(len(keep)):
-                before, carry = states[:, t, low:high], keep[t, low:high]
-                _join(blocks, states[0, t, low:high], carry, x[t, low:high], rows)
-                _product(blocks, rows, matrix, z)
-                after, kept = states[:, t + 1, low:high], saved[t % len(saved), low:high]
-                apply(rule, states.shape[3], carry, (constants, before, after, kept, z))
+@inlined
+def _some_pieces(part: int, parts: int, loop: int, cells: Cells, traces: Traces, envs: int) -> None:
+    size, pieces = cut(envs, ENVS_PER_PIECE)
+    for piece in range(part, pieces, parts):
+        call(loop, (cells, traces, envs, piece * size, min((piece + 1) * size, envs), piece, part))
 
 
-@Threaded
-def tangents(
-    part: int, parts: int, rule: int, blocks: Any, matrix: Any, joined: Any, gates: Any,
-    constants: Any, x: Any, keep: Any, states: Any, saved: Any,
-    dx: Any, d_matrix: Any, d_constants: Any, d_state: Any, out: Any,
-) -> None:  # fmt: skip
-    fed, width, start, end = _bounds(blocks, x)
-    for piece in range(part, len(gates), parts):
-        first, stop = share(keep.shape[1], TILE_ROWS, piece, len(gates))
-        for low in range(first, stop, BLOCK_ROWS):
-            high = min(low + BLOCK_ROWS, stop)
-            rows, dz = joined[part, : high - low], gates[part, : high - low]
-            d, of_x, of_h = d_state[:, low:high], dz[:, :width], dz[:, start:end]
-            for t in range(len(keep)):
-                before, carry = states[:, t, low:high], keep[t, low:high]
-                _join(blocks, states[0, t, low:high], carry, x[t, low:high], rows)
-                _product(blocks, rows, d_matrix, dz)
-                _clear(d, carry)
-                if fed:
-                    multiply(of_h, d[0], matrix[:fed, start:end], of_h)
-                if len(dx):
-                    multiply(of_x, dx[t, low:high], matrix[fed + 1 :], of_x)
-                after, kept = states[:, t + 1, low:high], saved[t, low:high]
-                operands = constants, before, after, kept, dz, d_constants, d
-                apply(rule, states.shape[3], carry, operands)
-                for s in range(len(out)):
-                    _add(d_state[s, low:high], False, out[s, t, low:high])
-
-
-@Threaded
-def gradients(
-    part: int, parts: int, rule: int, blocks: Any, transposed: Any, joined: Any, gates: Any,
-    constants: Any, x: Any, keep: Any, states: Any, saved: Any,
-    d_states: Any, d_state: Any, dx: Any, d_constants: Any, d_matrix: Any,
-) -> None:  # fmt: skip
-    fed, width, start, end = _bounds(blocks, x)
-    for piece in range(part, len(gates), parts):
-        first, stop = share(keep.shape[1], TILE_ROWS, piece, len(gates))
-        for low in range(first, stop, BLOCK_ROWS):
-            high, used = min(low + BLOCK_ROWS, stop), 0
-            d = d_state[:, low:high]
-            for t in range(len(keep) - 1, -1, -1):
-                before, carry = states[:, t, low:high], keep[t, low:high]
-                rows, dz = joined[part, used:], gates[part, used : used + high - low]
-                _join(blocks, states[0, t, low:high], carry, x[t, low:high], rows)
-                for s in range(len(d_states)):
-                    _add(d_states[s, t, low:high], True, d_state[s, low:high])
-                after, kept = states[:, t + 1, low:high], saved[t, low:high]
-                operands = constants, before, after, kept, dz, d_constants[piece], d
-                apply(rule, states.shape[3], carry, operands)
-                if fed:
-                    multiply(d[0], dz[:, start:end], transposed[start:end], d[0])
-                if len(dx):
-                    multiply(dz[:0], dz[:, :width], transposed[:, fed + 1 :], dx[t, low:high])
-                _clear(d, carry)
-                used += high - low
-                if t == 0 or used + high - low > gates.shape[1]:  # several steps at a time
-                    _correlate(blocks, joined[part, :used], gates[part, :used], d_matrix[piece])
-                    used = 0
+@routine
+def _all_pieces(
+    loop: int, cells: Cells, traces: Traces, envs: int, parts: int, threads: int
+) -> None:
+    in_parallel(_some_pieces, parts, threads, (loop, cells, traces, envs))
 
 
 @inlined
-def _bounds(blocks: Any, x: Any) -> tuple[int, int, int, int]:
-    """The units fed back, the end of the gates that x drives, and the range that h drives."""
-    return blocks[0, 1] - 1 - x.shape[-1], blocks[0, 3], blocks[-1, 2], blocks[-1, 3]
+def sum_size(cells: Cells) -> int:
+    """Of one piece's gradient, in whole vectors."""
+    size = (cells[0].fed + 1 + cells[0].inputs) * cells[0].width + cells[0].constant_count
+    return size + -size % LANES
 
 
-@kernel
-def _join(blocks: Any, h: Any, keep: Any, x: Any, out: Any) -> None:
-    fed = _bounds(blocks, x)[0]
-    for n in range(len(keep)):
-        row, carry, inputs = out[n], keep[n], out[n, fed + 1 :]
-        for j in range(fed):
-            row[j] = h[n, j] * carry
-        row[fed] = 1
-        for j in range(x.shape[1]):
-            inputs[j] = x[n, j]
+@inlined
+def _scratch(cells: Cells, traces: Traces, part: int) -> tuple[Floats, Floats]:
+    joined = traces[0].scratch + part * _HELD * (cells[0].height + cells[0].width)
+    return joined, joined + _HELD * cells[0].height
 
 
-@kernel
-def _product(blocks: Any, joined: Any, matrix: Any, out: Any) -> None:
-    for b in range(len(blocks)):
-        rows, columns = slice(blocks[b, 0], blocks[b, 1]), slice(blocks[b, 2], blocks[b, 3])
-        multiply(out[:0], joined[:, rows], matrix[rows, columns], out[:, columns])
+@inlined
+def _traced(cells: Cells, traces: Traces, envs: int, t: int, low: int, rows: int) -> Any:
+    """The arguments with which every `RuleCode` starts."""
+    cell, trace, units = cells[0], traces[0], cells[0].units
+    before, by_part = trace.states + (t * envs + low) * units, (trace.steps + 1) * envs * units
+    saved = trace.saved + (t % trace.saved_steps * envs + low) * cell.saved
+    return (
+        units, rows, trace.keep + (t * envs + low), cell.constants, units, 0,
+        before, by_part, units, before + envs * units, by_part, units, saved, units, cell.saved,
+    )  # fmt: skip
 
 
-@kernel
-def _correlate(blocks: Any, joined: Any, dz: Any, sums: Any) -> None:
-    for b in range(len(blocks)):
-        rows, columns = slice(blocks[b, 0], blocks[b, 1]), slice(blocks[b, 2], blocks[b, 3])
-        multiply(sums[rows, columns], joined[:, rows].T, dz[:, columns], sums[rows, columns])
+@inlined
+def _join(cells: Cells, traces: Traces, at: int, rows: int, out: Floats) -> None:
+    """[h, 1, x], for the rows from `at` of all the steps and envs."""
+    cell, trace = cells[0], traces[0]
+    for n in range(rows):
+        row, h = out + n * cell.height, trace.states + (at + n) * cell.units
+        for j in range(0, cell.fed, LANES):
+            store(row, j, LANES, load(h, j, cell.fed - j) * trace.keep[at + n])
+        row[cell.fed] = 1
+        copy(trace.x + (at + n) * cell.inputs, row + (cell.fed + 1), cell.inputs)
 
 
-@kernel
-def _clear(state: Any, keep: Any) -> None:
-    for n in range(len(keep)):
-        if keep[n] != 1:
-            for s in range(len(state)):
-                for j in range(state.shape[2]):
-                    state[s, n, j] *= keep[n]
+@inlined
+def _product(cells: Cells, rows: int, joined: Floats, matrix: Floats, out: Floats) -> None:
+    height, width = cells[0].height, cells[0].width
+    for index in range(cells[0].block_count):
+        top, bottom, left, right = cells[0].blocks[index]
+        a, b, z = joined + top, matrix + (top * width + left), out + left
+        gemm(rows, right - left, bottom - top, z, FROM_ZERO, a, height, 1, b, width, z, width)
 
 
-@kernel
-def _add(values: Any, accumulates: bool, out: Any) -> None:
-    for n in range(len(out)):
-        for j in range(out.shape[1]):
-            out[n, j] = out[n, j] + values[n, j] if accumulates else values[n, j]
+@inlined
+def _clear(cells: Cells, state: Floats, envs: int, keep: Floats, rows: int) -> None:
+    units = cells[0].units
+    for n in range(rows):
+        for s in range(cells[0].parts if keep[n] != 1 else 0):
+            row = state + (s * envs + n) * units
+            for j in range(0, units, LANES):
+                store(row, j, units - j, load(row, j, units - j) * keep[n])
+
+
+# Each loop takes the envs from `first` to `stop`, of sequences that hold `envs`.
+
+
+@routine
+def forward(
+    cells: Cells, traces: Traces, envs: int, first: int, stop: int, piece: int, part: int
+) -> None:
+    cell, trace = cells[0], traces[0]
+    joined, gates = _scratch(cells, traces, part)
+    for low in range(first, stop, BLOCK_ROWS):
+        rows = min(BLOCK_ROWS, stop - low)
+        for t in range(trace.steps):
+            _join(cells, traces, t * envs + low, rows, joined)
+            _product(cells, rows, joined, cell.matrix, gates)
+            given = _traced(cells, traces, envs, t, low, rows)
+            call(cell.step, (*given, gates, cell.units, cell.width))
+
+
+@routine
+def tangents(
+    cells: Cells, traces: Traces, envs: int, first: int, stop: int, piece: int, part: int
+) -> None:
+    cell, trace = cells[0], traces[0]
+    joined, dz = _scratch(cells, traces, part)
+    fed, inputs, units, width = cell.fed, cell.inputs, cell.units, cell.width
+    _, _, left, right = cell.blocks[cell.block_count - 1]
+    d_constants, of_x = trace.d_matrix + (fed + 1 + inputs) * width, cell.blocks[0].right
+    for low in range(first, stop, BLOCK_ROWS):
+        rows, d, of_h = min(BLOCK_ROWS, stop - low), trace.d_state + low * units, dz + left
+        for t in range(trace.steps):
+            at = t * envs + low
+            _join(cells, traces, at, rows, joined)
+            _product(cells, rows, joined, trace.d_matrix, dz)
+            _clear(cells, d, envs, trace.keep + at, rows)
+            if fed:
+                below = cell.matrix + left
+                gemm(rows, right - left, fed, of_h, width, d, units, 1, below, width, of_h, width)
+            if trace.has_dx:
+                dx, below = trace.dx + at * inputs, cell.matrix + (fed + 1) * width
+                gemm(rows, of_x, inputs, dz, width, dx, inputs, 1, below, width, dz, width)
+            flows = dz, units, width, d_constants, units, 0, d, envs * units, units
+            call(cell.tangent, (*_traced(cells, traces, envs, t, low, rows), *flows))
+            for s in range(trace.d_parts):
+                out = trace.d_states + (s * trace.steps * envs + at) * units
+                copy(d + s * envs * units, out, rows * units)
+
+
+@routine
+def gradients(
+    cells: Cells, traces: Traces, envs: int, first: int, stop: int, piece: int, part: int
+) -> None:
+    cell, trace = cells[0], traces[0]
+    joined, gates = _scratch(cells, traces, part)
+    fed, inputs, units, width, height = cell.fed, cell.inputs, cell.units, cell.width, cell.height
+    _, _, left, right = cell.blocks[cell.block_count - 1]
+    size, of_x = sum_size(cells), cell.blocks[0].right
+    d_matrix = trace.d_matrix + piece * size
+    d_constants = d_matrix + (fed + 1 + inputs) * width
+    for at in range(0, size, LANES):
+        store(d_matrix, at, LANES, splat(f32(0)))
+    for low in range(first, stop, BLOCK_ROWS):
+        rows, d, used = min(BLOCK_ROWS, stop - low), trace.d_state + low * units, 0
+        for t in range(trace.steps - 1, -1, -1):
+            at, dz = t * envs + low, gates + used * width
+            _join(cells, traces, at, rows, joined + used * height)
+            for s in range(trace.d_parts):
+                source = trace.d_states + (s * trace.steps * envs + at) * units
+                add(source, d + s * envs * units, rows * units)
+            flows = dz, units, width, d_constants, units, 0, d, envs * units, units
+            call(cell.gradient, (*_traced(cells, traces, envs, t, low, rows), *flows))
+            if fed:
+                above = cell.transposed + left * height
+                of_h, depth = dz + left, right - left
+                gemm(rows, units, depth, d, units, of_h, width, 1, above, height, d, units)
+            if trace.has_dx:
+                dx, above = trace.dx + at * inputs, cell.transposed + (fed + 1)
+                gemm(rows, inputs, of_x, dx, FROM_ZERO, dz, width, 1, above, height, dx, inputs)
+            _clear(cells, d, envs, trace.keep + at, rows)
+            used += rows
+            if t == 0 or used + rows > _HELD:  # several steps at a time
+                for b in range(cell.block_count):
+                    top, bottom, start, end = cell.blocks[b]
+                    sums, a, z = d_matrix + (top * width + start), joined + top, gates + start
+                    tall, wide = bottom - top, end - start
+                    gemm(tall, wide, used, sums, width, a, 1, height, z, width, sums, width)
+                used = 0

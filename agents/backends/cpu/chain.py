@@ -21,7 +21,7 @@ from .simd import LANES, load, splat, store, sum_lanes, where_below
 
 LINEAR, TANH, RELU = range(3)
 # Gradients are summed over pieces that depend on the batch alone, and never on the thread count.
-ROWS_PER_PIECE, MOST_PIECES = 128, 16
+ROWS_PER_PIECE, ENVS_PER_PIECE, MOST_PIECES = 128, 4 * TILE_ROWS, 16
 _FEW = 4
 
 
@@ -126,8 +126,16 @@ class Evaluator:
         return out
 
 
+@inlined
+def cut(total: int, wanted: int) -> tuple[int, int]:
+    """The size and number of pieces, of about the `wanted` size and in whole tiles."""
+    pieces = min(max(-(-total // wanted), 1), MOST_PIECES)
+    size = max(-(-total // (TILE_ROWS * pieces)), 1) * TILE_ROWS
+    return size, max(-(-total // size), 1)
+
+
 def count_pieces(rows: int) -> int:
-    return min(max(-(-rows // ROWS_PER_PIECE), 1), MOST_PIECES)
+    return cut.py_func(rows, ROWS_PER_PIECE)[1]
 
 
 def whole_vectors(count: int) -> int:

@@ -48,6 +48,12 @@ def copy(source: Floats, target: Floats, count: int) -> None:
 
 
 @inlined
+def add(source: Floats, target: Floats, count: int) -> None:
+    for at in range(0, count, LANES):
+        store(target, at, count - at, load(source, at, count - at) + load(target, at, count - at))
+
+
+@inlined
 def add_column_sums(matrix: Any, sums: Any) -> None:
     """Both must be contiguous along their last axis."""
     for column in range(0, len(sums), LANES):

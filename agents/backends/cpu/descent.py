@@ -9,11 +9,10 @@ from typing import Annotated, Any, NamedTuple
 
 from numpy import float32 as f32
 
-from .chain import MOST_PIECES, ROWS_PER_PIECE, Chains, backward, forward, is_turned, pack
+from .chain import ENVS_PER_PIECE, ROWS_PER_PIECE, Chains, backward, cut, forward, is_turned, pack
 from .clipped import STATISTICS, SamplesPointer
 from .dense import BLOCK_ROWS, copy, transpose_floats
-from .gemm import TILE_ROWS
-from .launch import in_parallel, inlined, share
+from .launch import in_parallel, inlined
 from .native import Doubles, Floats, Ints, call, linked
 from .simd import LANES, load, store
 
@@ -21,13 +20,34 @@ RECORD = 8  # doubles, which fill a cache line: the statistics, and then the gra
 KL, NORM = STATISTICS.index("kl"), len(STATISTICS)
 
 
+class Room(NamedTuple):
+    """Where one thread's piece passes between a memory and the chain."""
+
+    frames: Ints
+    states: Floats  # the first state, and then the chain's inputs
+    d_states: Floats
+
+
+class Memory(NamedTuple):
+    """The addresses of the routines in `memory`, which are compiled only if there is one."""
+
+    layers: int
+    rooms: Annotated[Any, Room]
+    enter: int
+    leave: int
+    collect: int
+    pack: int
+
+
 class Learner(NamedTuple):
-    """A network's last chain, and its loss."""
+    """A network, and its loss."""
 
     chain: Chains
-    x: Floats  # a row for each frame of the rollout or, behind other layers, of the minibatch
-    has_front: int
-    dx: Floats  # for those layers
+    x: Floats  # a row for each frame of the rollout or, after convolutions, of the minibatch
+    has_images: int
+    dx: Floats  # for the convolutions
+    memory: Annotated[Any, Memory]
+    length: int  # of the sequences, or 0 with no memory
     tail: Floats
     tail_size: int
     maps: int  # the address of `maps.apply`, or 0
@@ -66,14 +86,18 @@ Descents = Annotated[Any, Descent]
 
 
 @inlined
-def _pieces(rows: int) -> int:
-    return min(-(-rows // ROWS_PER_PIECE), MOST_PIECES)
+def _pieces(descents: Descents, index: int, rows: int) -> tuple[int, int]:
+    """Their size, which with a memory is in envs, and their number."""
+    length = descents[0].learners[index].length
+    return cut(rows // length if length else rows, ENVS_PER_PIECE if length else ROWS_PER_PIECE)
 
 
 @linked
-def _piece(descents: Descents, job: int, part: int, frames: Ints, rows: int, total: float) -> None:
-    pieces = _pieces(rows)
-    learner, piece = descents[0].learners[job // pieces], job % pieces
+def _piece(
+    descents: Descents, index: int, piece: int, part: int, frames: Ints, rows: int, total: float
+) -> None:
+    """With a memory, `frames` go by time first."""
+    learner, span = descents[0].learners[index], _pieces(descents, index, rows)[0]
     chain = learner.chain[0]
     width, inputs, last = chain.width, chain.layers[0].inputs, chain.layers[chain.depth - 1]
     block = learner.blocks + 3 * part * BLOCK_ROWS * width
@@ -83,12 +107,24 @@ def _piece(descents: Descents, job: int, part: int, frames: Ints, rows: int, tot
     d_tail, size = sums + chain.size, last.outputs + learner.tail_size
     for i in range(RECORD):
         record[i] = 0
-    first, stop = share(rows, TILE_ROWS, piece, pieces)
+    first, stop = piece * span, min((piece + 1) * span, rows // max(learner.length, 1))
+    x, dx, envs, has_front = (
+        learner.x,
+        learner.dx,
+        stop - first,
+        learner.has_images + learner.length,
+    )
+    if learner.length:
+        memory = learner.memory[0]
+        call(memory.enter, (memory.layers, part, x, frames + first, envs))
+        frames, states, dx = memory.rooms[part]
+        x, first, stop = states + envs * inputs, 0, envs * learner.length
     for low in range(first, stop, BLOCK_ROWS):
         count = min(BLOCK_ROWS, stop - low)
         for n in range(count):
-            row = low + n if learner.has_front else frames[low + n]
-            copy(learner.x + row * inputs, block + n * width, inputs)
+            copy(
+                x + (low + n if has_front else frames[low + n]) * inputs, block + n * width, inputs
+            )
         forward(learner.chain, block, count)
         for n in range(count if learner.tail_size else 0):
             copy(learner.tail, outputs + (n * width + last.outputs), learner.tail_size)
@@ -105,18 +141,25 @@ def _piece(descents: Descents, job: int, part: int, frames: Ints, rows: int, tot
             for n in range(count):
                 found += d_outputs[n * width + last.outputs + j]
             d_tail[j] = found
-        backward(learner.chain, block, flowing, count, sums, low - first, learner.has_front)
-        for n in range(count if learner.has_front else 0):
-            copy(flowing + n * width, learner.dx + (low + n) * inputs, inputs)
+        backward(learner.chain, block, flowing, count, sums, low - first, has_front)
+        for n in range(count if has_front else 0):
+            copy(flowing + n * width, dx + (low + n) * inputs, inputs)
+    if learner.length:
+        call(learner.memory[0].leave, (learner.memory[0].layers, part, piece, envs))
 
 
 @inlined
 def _some_pieces(
     part: int, parts: int, descents: Descents, frames: Ints, rows: int, total: float
 ) -> None:
-    jobs = descents[0].networks * _pieces(rows)
-    for job in range(jobs * part // parts, jobs * (part + 1) // parts):
-        _piece(descents, job, part, frames, rows, total)
+    jobs, job = 0, 0
+    for index in range(descents[0].networks):
+        jobs += _pieces(descents, index, rows)[1]
+    for index in range(descents[0].networks):
+        for piece in range(_pieces(descents, index, rows)[1]):
+            if job * parts // jobs == part:
+                _piece(descents, index, piece, part, frames, rows, total)
+            job += 1
 
 
 @linked
@@ -130,17 +173,20 @@ def find_gradients(descents: Descents, frames: Ints, rows: int, record: Doubles)
     given = descents, frames, rows, max(total, 1.0)
     in_parallel(_some_pieces, descent.parts, descent.threads, given)
     for index in range(descent.networks):
-        for at in range(0, _pieces(rows) * RECORD, RECORD):
+        for at in range(0, _pieces(descents, index, rows)[1] * RECORD, RECORD):
             for i in range(NORM):
                 record[i] += descent.learners[index].records[at + i]
 
 
 @inlined
-def _sum_pieces(part: int, parts: int, descents: Descents, pieces: int) -> None:
+def _sum_pieces(part: int, parts: int, descents: Descents, rows: int) -> None:
     """Write each network's gradient, and keep its squared norm."""
     descent = descents[0]
     for index in range(part, descent.networks, parts):
-        learner = descent.learners[index]
+        learner, pieces = descent.learners[index], _pieces(descents, index, rows)[1]
+        if learner.length:
+            memory = learner.memory[0]
+            call(memory.collect, (memory.layers, pieces, descent.gradient + learner.start))
         chain, gradient = learner.chain[0], descent.gradient + learner.chain_start
         size, sums = learner.stop - learner.chain_start, learner.sums
         for at in range(0, size, LANES):
@@ -178,6 +224,8 @@ def _adam(part: int, parts: int, descents: Descents, step: float, scale: float) 
             d.weights[i] = kept * d.weights[i] - size * mean / (math.sqrt(square) * gain + floor)
             d.gradient[i], d.mean[i], d.square[i] = gradient, mean, square
         pack(learner.chain, d.weights + learner.chain_start)
+        if learner.length:
+            call(learner.memory[0].pack, (learner.memory[0].layers, d.weights + learner.start))
 
 
 @linked
@@ -185,7 +233,7 @@ def take_step(descents: Descents, rows: int, step: float, record: Doubles) -> No
     """Clip the gradient, or clear it if it is not finite. Its old norm joins `record`."""
     descent, squares = descents[0], 0.0
     parts = min(descent.parts, descent.networks)
-    in_parallel(_sum_pieces, parts, descent.threads, (descents, _pieces(rows)))
+    in_parallel(_sum_pieces, parts, descent.threads, (descents, rows))
     for index in range(descent.networks):
         squares += descent.learners[index].records[NORM]
     record[NORM] = norm = math.sqrt(squares)

@@ -29,14 +29,11 @@ class ImageFront:
             self.size += layer.size
         self._features = cache(lambda rows: padded(rows, feature))
 
-    def read(self, *_: Any) -> None:
-        """Unlike a memory, it needs nothing of the rollout."""
-
     def set_weights(self, flat: np.ndarray) -> None:
         for layer, place in self._places.items():
             layer.set_weights(flat[place])
 
-    def forward(self, x: np.ndarray, _frames: Any = None) -> np.ndarray:
+    def forward(self, x: np.ndarray) -> np.ndarray:
         features = self._features(len(x))
         for stack in self._stacks:
             stack.forward(x, features)

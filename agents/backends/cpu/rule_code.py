@@ -11,13 +11,11 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from llvmlite import binding, ir
-from numba import types
 from numba.core import cgutils
 from numba.core.registry import cpu_target
 
 from ..rule import Rule, Term, evaluate, symbols, term
 from .dense import TANH_LIMIT, tanh_ratio
-from .launch import typed_intrinsic
 from .simd import FLOATS, LANES, first_lanes, load_lanes, repeated, store_lanes
 
 _INDEX, _POINTER = ir.IntType(64), ir.FloatType().as_pointer()
@@ -26,7 +24,10 @@ _TRACE = ("constant", "before", "after", "saved")
 
 
 class RuleCode(NamedTuple):
-    """The addresses to `apply`. The derivatives replace `d_state`, and don't clear it by `keep`."""
+    """Addresses, of functions with a `_signature`.
+
+    The derivatives replace `d_state`, and don't clear it by `keep`.
+    """
 
     step: int  # on the trace and the gates
     tangent: int  # on the trace, and the tangents of the gates, the constants and the state
@@ -72,26 +73,6 @@ def _signature(operands: int) -> ir.FunctionType:
     """Units, rows and `keep`. Then each operand's data, and its strides by part and by row."""
     arguments = [_INDEX, _INDEX, _POINTER, *[_POINTER, _INDEX, _INDEX] * operands]
     return ir.FunctionType(ir.VoidType(), arguments)
-
-
-@typed_intrinsic
-def apply(_typing: Any, address: Any, units: Any, keep: Any, operands: Any) -> Any:
-    """Run a compiled rule on each row that `keep` has.
-
-    An operand is [part, row, unit], [row, part × unit], or [part × unit] for all rows alike.
-    """
-
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
-        carry = context.make_array(keep)(context, builder, args[2])
-        given = [args[1], builder.extract_value(carry.shape, 0), carry.data]
-        for kind, value in zip(operands, cgutils.unpack_tuple(builder, args[3]), strict=True):
-            array = context.make_array(kind)(context, builder, value)
-            strides = cgutils.unpack_tuple(builder, array.strides)[:-1]
-            strides = [builder.ashr(each, _INDEX(2)) for each in strides] or [_INDEX(0)]
-            given += [array.data, *[args[1], *strides][-2:]]
-        builder.call(builder.inttoptr(args[0], _signature(len(operands)).as_pointer()), given)
-
-    return types.void(types.int64, types.int64, keep, operands), emit
 
 
 def _define(module: Any, name: str, operands: Sequence[str], writes: Mapping[Term, Any]) -> None:

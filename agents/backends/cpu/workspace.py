@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any, Self
 
@@ -11,9 +12,8 @@ from torch.optim import Optimizer
 
 from . import descent
 from .adam import FlatAdam
-from .chain import count_pieces, zeros
+from .chain import count_pieces
 from .clipped import STATISTICS, Samples
-from .dense import BLOCK_ROWS
 from .descent import KL, NORM, RECORD, Descent, Learner
 from .launch import team
 from .layout import Layout
@@ -27,16 +27,13 @@ class Workspace:
     def __init__(self, layouts: Sequence[Layout]) -> None:
         self._layouts, self.networks = layouts, list(map(FlatNetwork, layouts))
         self.parameters = [p for network in self.networks for p in network.parameters]
-        self._adam, self._parts = FlatAdam(self.parameters), 0
-        self._has_front = any(network.front for network in self.networks)
-        arrays, learners, start = self._adam.arrays, [], 0
-        for network in self.networks:
-            learners.append(network.fields(start, arrays["weights"], arrays["gradient"]))
-            start = learners[-1]["stop"]
-        self.samples, self._learners = Structs(Samples, {}), Structs(Learner, *learners)
-        fields = {"learners": self._learners, "networks": len(learners), "samples": self.samples}
-        self._descent = Structs(Descent, fields | arrays)
-        self._size = sum(network.chain.size for network in self.networks)
+        self._adam, count, start = FlatAdam(self.parameters), len(layouts), 0
+        self.samples, learners = Structs(Samples, {}), Structs(Learner, *[{}] * count)
+        for index, network in enumerate(self.networks):
+            start = network.join(partial(learners.set, index), start, self._adam.arrays)
+        fields = {"learners": learners, "networks": count, "samples": self.samples}
+        self._descent, self._size = Structs(Descent, fields | self._adam.arrays), start
+        self._in_python = [network for network in self.networks if network.needs_python]
 
     @classmethod
     def of(cls, layouts: Sequence[Layout]) -> Self:
@@ -51,18 +48,16 @@ class Workspace:
     ) -> None:
         limit = math.inf if max_norm is None else float(max_norm)
         self._descent.set(**self._adam.load(adam), max_norm=limit)
-        pairs = zip(self.networks, models, strict=True)
-        self._inputs = [network.read(model, rollout) for network, model in pairs]
-        for index, x in enumerate(self._inputs):
-            self._learners.set(index, x=x)
+        for network, model in zip(self.networks, models, strict=True):
+            network.read(model, rollout)
         self.steps, self._records = 0, []
 
     def run_epoch(self, order: np.ndarray, ends: list[int], max_kl: float | None = None) -> bool:
         """False if a minibatch, other than the update's first, has stopped it by its KL."""
         limit, records = math.inf if max_kl is None else max_kl, np.zeros((len(ends), RECORD))
         if not self.steps:
-            self._form_team(ends[0])
-        if self._has_front:
+            self._form_team([ends[0], ends[-1] - [0, *ends][-2]])
+        if self._in_python:
             taken = self._step_by_step(order, ends, limit, records)
         else:
             bounds = np.array(ends, np.int64)
@@ -84,30 +79,24 @@ class Workspace:
         means = {name: total / len(records) for name, total in zip(STATISTICS, sums, strict=False)}
         return means | {"grad_norm": sums[NORM] / self.steps}
 
-    def _form_team(self, rows: int) -> None:
-        parts, threads = team(3 * rows * self._size)
-        parts = min(parts, len(self.networks) * count_pieces(rows))
+    def _form_team(self, sizes: list[int]) -> None:
+        parts, threads = team(3 * sizes[0] * self._size)
+        parts = min(parts, len(self.networks) * count_pieces(sizes[0]))
         self._descent.set(parts=parts, threads=threads)
-        if parts > self._parts:
-            self._parts = parts
-            for index, network in enumerate(self.networks):
-                self._learners.set(index, blocks=zeros(3 * parts, BLOCK_ROWS, network.chain.width))
+        for network in self.networks:
+            network.make_room(parts, sizes)
 
     def _step_by_step(self, order: np.ndarray, ends: list[int], max_kl: float, records: Any) -> int:
-        """As `descent.run_epoch`, but with other layers in front of a chain."""
+        """As `descent.run_epoch`, where a part of a network has no routine."""
         for taken, (start, end) in enumerate(pairwise([0, *ends])):
-            frames, record, pending = order[start:end], address(records[taken], np.float64), []
-            for index, network in enumerate(self.networks):
-                if network.front:
-                    x, backward = network.through_front(self._inputs[index], frames)
-                    self._learners.set(index, x=x, dx=(dx := np.empty_like(x)))
-                    pending.append((backward, dx))
+            frames, record = order[start:end], address(records[taken], np.float64)
+            pending = [network.before_step(frames) for network in self._in_python]
             given = self._descent.address, address(frames, np.int64), len(frames)
             descent.find_gradients(*given, record)
             if self.steps + taken and records[taken, KL] > max_kl:
                 return taken
-            for backward, dx in reversed(pending):
-                backward(dx)
+            for finish in reversed(pending):
+                finish()
             number = self._adam.steps + self.steps + taken + 1
             descent.take_step(self._descent.address, len(frames), number, record)
         return len(ends)
