@@ -25,6 +25,7 @@ from .masks import pruning
 from .masks.allocation import Sparsity
 from .masks.apply import require_maskable, unmaskable_caution
 from .masks.census import count_weights
+from .masks.layers import masked_weights
 from .natural.fisher import policy_fisher
 from .natural.refit import Passes, refitted
 from .networks import adapter
@@ -132,6 +133,9 @@ class GradualPruning(Masking):
 
     Two options use the latest rollout. `by="fisher"` ranks a weight by the KL that its loss would
     cause. With `refit`, the remaining weights make up for the lost ones.
+
+    Adam moves each weight about as far however few are left, so a sparse network learns slowly.
+    With `rate_exponent` p, each cut multiplies a learning rate by (weights before / after)ᵖ.
     """
 
     sparsity: Sparsity = 0.9
@@ -142,6 +146,7 @@ class GradualPruning(Masking):
     scope: pruning.Scope = field(default="erk", kw_only=True)
     by: Literal["magnitude", "fisher"] = field(default="magnitude", kw_only=True)
     refit: bool = field(default=False, kw_only=True)
+    rate_exponent: Share = field(default=0.0, kw_only=True)
 
     def __post_init__(self) -> None:
         _check_window(self.start, self.end)
@@ -176,6 +181,7 @@ class GradualPruning(Masking):
         progress = 1.0 if now >= self.end else (now - self.start) / (self.end - self.start)
         removed, steps = 0, latest_rollout(agent) if self.by == "fisher" or self.refit else None
         work: list[Work] = []
+        counts = _active_by_group(agent) if self.rate_exponent else []
         if steps is not None:  # whole sequences, of about as many frames as it takes
             steps = steps[: math.ceil(_FRAMES_TO_PRUNE_BY / steps.shape[1])]
         for model in self._models(agent):
@@ -196,7 +202,21 @@ class GradualPruning(Masking):
                 )
             if refit is not None and steps is not None:
                 work.append(Work(model, refit.count * steps.numel()))
+        for (group, was), (_, left) in zip(counts, counts and _active_by_group(agent), strict=True):
+            if left < was:
+                group["lr"] *= (was / max(left, 1)) ** self.rate_exponent
         return Change({"pruned_weights": removed}, {}, work)
+
+
+def _active_by_group(agent: Agent) -> list[tuple[dict[str, Any], int]]:
+    """Each group of the optimisers' parameters, and the active weights in its matrices."""
+    masks = {t.weight: t.mask for m in (agent.actor, agent.critic) for t in masked_weights(m)}
+    return [
+        (group, sum(int(masks[p].sum()) if p in masks else p.numel() for p in matrices))
+        for optimizer in agent.optimizers
+        for group in optimizer.param_groups
+        if (matrices := [p for p in group["params"] if p.ndim > 1])
+    ]
 
 
 @checked

@@ -91,6 +91,7 @@ def sampled_return(actor: Any, load: Workload) -> float:
 
 
 def sparsefly(load: Workload, clock: Clock) -> Iteration:
+    """A compiled rollout counts as the policy's time."""
     trainer = trainer_for(load, _watched_env(load, clock))
     clock.watch("collect", trainer, "_collect")
     return trainer.iterate(1e12).__next__

@@ -1,9 +1,13 @@
 """Runs the default command for three seeds, and reports its wall time, memory and success.
 
+python benchmarks/default_run.py
+python benchmarks/default_run.py --busy     # beside other work, on a machine of two cores
+
 The clock covers the whole process: imports, training, evaluation, plots and MLflow. The first run
 starts with no compiled kernels, as on a new machine. The runs are left under runs/.
 """
 
+import argparse
 import json
 import os
 import statistics
@@ -11,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +24,17 @@ from studies import SEEDS
 TRAIN = Path(__file__).resolve().parents[1] / "train.py"
 
 
-def run(folder: Path, seed: int) -> dict[str, float]:
-    command = [sys.executable, str(TRAIN), "agent=sparse_ppo", f"seed={seed}", f"run_dir=run{seed}"]
-    variables = {**os.environ, "NUMBA_CACHE_DIR": str(folder / "kernels")}
+def importing() -> float:
+    """The seconds until torch and torchrl are imported, without the process's exit."""
+    started = time.perf_counter()
+    subprocess.run([sys.executable, "-c", "import os, torch, torchrl; os._exit(0)"], check=True)
+    return time.perf_counter() - started
+
+
+def run(folder: Path, seed: int, *more: str, own_cache: bool = False) -> dict[str, float]:
+    place = Path(tempfile.mkdtemp(dir=folder)) / "run"
+    command = [sys.executable, TRAIN, "agent=sparse_ppo", f"seed={seed}", f"run_dir={place}", *more]
+    variables = os.environ | ({"NUMBA_CACHE_DIR": str(folder / "kernels")} if own_cache else {})
     started = time.perf_counter()
     pipes: Any = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
     process = subprocess.Popen(command, cwd=folder, env=variables, **pipes)
@@ -30,7 +43,7 @@ def run(folder: Path, seed: int) -> dict[str, float]:
     seconds = time.perf_counter() - started
     if status:
         raise SystemExit("".join(["the run failed:\n", *(line for _, line in lines)]))
-    summary = json.loads((folder / f"run{seed}" / "summary.json").read_text())
+    summary = json.loads((place / "summary.json").read_text())
     return {
         "seconds": seconds,
         "first progress line, s": next(at for at, line in lines if "frames" in line),
@@ -42,13 +55,38 @@ def run(folder: Path, seed: int) -> dict[str, float]:
     }
 
 
-def main() -> None:
-    Path("runs").mkdir(exist_ok=True)
-    folder = Path(tempfile.mkdtemp(prefix="default-", dir="runs")).resolve()
-    runs = [run(folder, seed) for seed in SEEDS]
+def show_alone(folder: Path) -> None:
+    runs = [{"importing, s": importing(), **run(folder, seed, own_cache=True)} for seed in SEEDS]
     for name in runs[0]:
         values = [each[name] for each in runs]
         print(f"{name}: {statistics.median(values):.6g}", [float(f"{v:.4g}") for v in values])
+
+
+def show_busy(folder: Path) -> None:
+    def speed(*more: str) -> float:
+        return run(folder, SEEDS[0], *more)["frames/s, training"]
+
+    run(folder, SEEDS[0], "total_frames=1e5")  # which compiles
+    print(f"alone, threads=1: {(single := speed('threads=1')):,.0f} frames/s", flush=True)
+    with ThreadPoolExecutor() as pool:
+        both = [each.result() for each in [pool.submit(speed) for _ in range(2)]]
+    print("two at once:", *(f"{each:,.0f} ({each / single:.2f}×)" for each in both), flush=True)
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as other:
+        try:
+            found, single = speed(), speed("threads=1")
+        finally:
+            other.kill()
+    print(
+        f"one core busy: {found:,.0f}, against {single:,.0f} on threads=1 ({found / single:.2f}×)"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--busy", action="store_true")
+    show = show_busy if parser.parse_args().busy else show_alone
+    Path("runs").mkdir(exist_ok=True)
+    show(Path(tempfile.mkdtemp(prefix="default-", dir="runs")).resolve())
 
 
 if __name__ == "__main__":

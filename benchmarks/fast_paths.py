@@ -21,6 +21,7 @@ from workloads import WORKLOADS
 from sparsefly.agents.backends import acting, choice
 from sparsefly.agents.backends.check import Declined
 from sparsefly.envs.episodes import Episodes
+from sparsefly.envs.gym.cartpole import CartPoles
 from sparsefly.training import build_trainer, resolve
 
 WORKLOADS["320 wide"] = Workload("plume", 64, 64, 1024, 2, width=320)
@@ -34,15 +35,18 @@ class Case(NamedTuple):
 
 
 CASES = [
-    Case("arrays", "C", "collect"),
+    Case("rollout", "F", "collect"),
+    Case("rollout", "C", "collect"),
+    Case("arrays", "C", "collect", ("rollout",)),
     Case("arrays", "E", "collect"),
     Case("acting", "320 wide", "collect"),
-    Case("ppo", "A", "update"),
-    Case("ppo", "C", "update"),
+    Case("estimates", "F", "update"),
+    Case("ppo", "A", "update", ("estimates",)),
+    Case("ppo", "C", "update", ("estimates",)),
     Case("ppo", "E", "update"),
     Case("critic", "D", "update"),
-    Case("outputs", "C", "values"),
-    Case("lstm", "E", "update", ("ppo",)),
+    Case("outputs", "C", "values", ("estimates",)),
+    Case("cell", "E", "update", ("ppo",)),
     Case("fisher", "D", "update"),
     Case("fisher", "memory", "update"),
     Case("layers", "wide", "update"),
@@ -59,6 +63,8 @@ def without(paths: Collection[str]) -> ExitStack:
     stack.enter_context(patch.object(choice, "_load", lambda n: decline if n in paths else load(n)))
     if "arrays" in paths:
         stack.enter_context(patch.object(acting, "layout_of", decline))
+    if "rollout" in paths:
+        stack.enter_context(patch.object(CartPoles, "can_roll", lambda _: False))
     return stack
 
 
@@ -77,7 +83,7 @@ def race(case: Case, laps: int) -> None:
             seconds[-1].append(clock[case.phase])
     fast, plain = map(statistics.median, zip(*seconds[1:], strict=True))
     gain = statistics.median(b / a for a, b in seconds[1:])
-    name = f"{case.path:8}{case.workload:10}{case.phase:9}"
+    name = f"{case.path:10}{case.workload:10}{case.phase:9}"
     print(f"{name}{1e3 * fast:9.1f}{1e3 * plain:10.1f}{gain:7.2f}×", flush=True)
 
 
@@ -118,7 +124,7 @@ def main() -> None:
             time_checks(overrides)
         return
     torch.set_num_threads(1)
-    print(f"{'path':8}{'workload':10}{'phase':9}{'with, ms':>9}{'without':>10}{'gain':>8}")
+    print(f"{'path':10}{'workload':10}{'phase':9}{'with, ms':>9}{'without':>10}{'gain':>8}")
     for case in CASES:
         if case.path in (options.path or [case.path]):
             race(case, options.laps)

@@ -8,6 +8,7 @@ from toys import Toy, networks
 from sparsefly.agents import (
     PPO,
     SET,
+    TRPO,
     GradualPruning,
     RigL,
     UnitPruning,
@@ -125,3 +126,15 @@ def test_shrinking_that_lowers_the_sparsity_says_so():
     with pytest.warns(UserWarning, match="lowered the actor's sparsity"):
         trainer.remove_units([8, 8], by="magnitude")
     assert len(trainer.warnings) == 1
+
+
+@pytest.mark.parametrize("algorithm", [PPO, TRPO])
+@pytest.mark.parametrize("critic", [False, True])
+def test_a_rate_follows_the_density_of_the_weights_that_it_trains(algorithm, critic):
+    env = Toy(8)
+    agent = algorithm(make_actor(env), make_critic(env), learning_rate=1e-3)
+    schedule = GradualPruning(0.75, start=0.1, end=0.6, critic=critic, rate_exponent=0.5)
+    list(Trainer(agent, env, frames_per_batch=32, schedules=[schedule]).iterate(160))
+    counts = [count_weights(m) for m in (agent.critic, agent.actor)[: 1 + (algorithm is PPO)]]
+    density = sum(each.active for each in counts) / sum(each.total for each in counts)
+    assert agent.optimizers[0].param_groups[0]["lr"] == pytest.approx(1e-3 * 0.2 / density**0.5)

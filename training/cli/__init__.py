@@ -1,11 +1,13 @@
 """The `sparsefly` command. Torch is imported only once the arguments have been read."""
 
+import gc
 import os
 import sys
 from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
 from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import version
+from typing import Any
 
 from ..config.files import user_path
 from ..config.presets import GROUPS, default_presets, presets
@@ -42,12 +44,24 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except SystemExit as stop:
         return int(stop.code or 0)
     try:
-        return import_module(f".{command}", __package__).main(options)
+        return _import(command).main(options)
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return INTERRUPTED
     except Exception as error:
         return report(error, options.traceback)
+
+
+def _import(command: str) -> Any:
+    """Torch's many objects last, and looking through them for garbage slows the start."""
+    if "torch" in sys.modules:  # a program has called `main`, and its own objects may not last
+        return import_module(f".{command}", __package__)
+    gc.disable()
+    try:
+        return import_module(f".{command}", __package__)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _parse(arguments: list[str]) -> tuple[str, Namespace]:

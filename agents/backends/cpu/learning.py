@@ -120,7 +120,7 @@ def _advantages(
     mean: Doubles, variance: Doubles, count: Doubles, scratch: Doubles,
 ) -> None:  # fmt: skip
     """`Agent.estimate_advantages`. `beyond` holds the value after each step that `is_cut`."""
-    scale, frames = f32(max(math.sqrt(variance[0] + mean[0] ** 2), 1e-6)), envs * steps
+    scale, frames = f32(max(math.sqrt(variance[0] + mean[0] * mean[0]), 1e-6)), envs * steps
     total, weights, discount, decay = 0.0, 0.0, f32(gamma), f32(gamma * trace)
     for env in range(envs - 1, -1, -1):
         advantage = f32(0)
@@ -133,7 +133,7 @@ def _advantages(
             total, weights = total + weight[at] * advantage, weights + weight[at]
     if moves:
         merge(target, frames, 1, mean, variance, count, scratch)
-    scale, weights = f32(max(math.sqrt(variance[0] + mean[0] ** 2), 1e-6)), max(weights, 1.0)
+    scale, weights = f32(max(math.sqrt(variance[0] + mean[0] * mean[0]), 1e-6)), max(weights, 1.0)
     centre, squares = f32(total / weights), 0.0
     for at in range(frames):
         out[at] -= centre

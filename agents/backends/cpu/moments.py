@@ -55,7 +55,7 @@ def _read(
     floor: float, size: int, mean: Doubles, variance: Doubles, same_mean: Doubles, gain: Doubles
 ) -> None:
     for i in range(size):
-        spread, least = variance[i] + floor, (1e-6 * mean[i]) ** 2 + 1e-60
+        spread, least = variance[i] + floor, 1e-12 * mean[i] * mean[i] + 1e-60
         same_mean[i], gain[i] = mean[i], 1 / math.sqrt(least if spread < least else spread)
 
 
@@ -71,7 +71,7 @@ def merge(
         for n in range(rows):  # about the first row, so that an offset costs no precision
             centred = x[n * size + j] - first
             total, squares = total + centred, squares + centred * centred
-        shift, spread = first + total / rows - mean[j], squares / rows - (total / rows) ** 2
+        shift, spread = first + total / rows - mean[j], (squares - total * total / rows) / rows
         new_mean[j] = mean[j] + share * shift
         new_variance[j] = (1 - share) * (variance[j] + share * shift * shift) + share * spread
         if not new_variance[j] < math.inf:

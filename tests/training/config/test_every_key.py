@@ -44,7 +44,7 @@ VALUES = dict(
     allocation=uniform masks=[null,mask.csv,null] log_std=-1 state_dependent_std=true
     normalize=false squash=true scale_actions=false in_keys=[smell] convolutions=[[2,3,1]]
     pruning.method=set critic=true start=0.05 end=0.6 interval=0.45 scope=global pruning.by=fisher
-    refit=true fraction=0.9 shrink.hidden=[4,3] shrink.end=0.9 shrink.by=magnitude
+    refit=true rate_exponent=0.5 fraction=0.9 shrink.hidden=[4,3] shrink.end=0.9 shrink.by=magnitude
     shrink.layers=[layers.2,layers.0] threshold=0.5 redo.layers=[layers.2]
     file=other.csv annotations=inhibitory.csv types=[a0,a1,b*,c*] regions=left min_count=2
     form=recurrent layers=[a*,b0,c*] inputs=a0 outputs=c0 weights=dale inhibitory=b0
