@@ -78,7 +78,10 @@ def _outcome(path: FastPath, compute: Callable[..., Any], seed: int) -> dict[str
 def agree(wanted: Tensor | None, found: Tensor | None) -> bool:
     if wanted is None or found is None or wanted.shape != found.shape:
         return False
-    tolerance = _TOLERANCE * (1 if torch.get_float32_matmul_precision() == "highest" else 10)
+    # `torch.get_float32_matmul_precision` raises once either of these has been set by its name.
+    libraries: Any = torch.backends.cuda, torch.backends.mkldnn
+    is_exact = all(each.matmul.fp32_precision in ("none", "ieee") for each in libraries)
+    tolerance = _TOLERANCE * (1 if is_exact else 10)
     return bool((wanted - found).abs().max() <= tolerance * wanted.abs().max() + _NEGLIGIBLE)
 
 

@@ -11,6 +11,7 @@ from toys import Toy, networks, snapshot
 
 from sparsefly.agents import PPO, TRPO, make_actor, make_critic, set_execution
 from sparsefly.agents.backends import Backend, choice, linearization
+from sparsefly.agents.backends.check import agree
 from sparsefly.agents.backends.cpu import (
     cell_loops,
     chain,
@@ -107,6 +108,17 @@ def test_a_kernel_that_is_off_by_a_hundredth_steps_aside(fault, monkeypatch, cap
     for role in ("actor", "critic"):
         ours, theirs = (snapshot(getattr(each.agent, role)) for each in (trainer, eager))
         torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("precision", ["ieee", "tf32"])
+def test_the_tolerance_follows_a_precision_that_is_set_for_cuda_alone(precision):
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, precision
+    try:
+        verdicts = [agree(torch.ones(2), torch.ones(2) + error) for error in (5e-4, 5e-3, 5e-2)]
+    finally:
+        matmul.fp32_precision = before
+    assert verdicts == [True, precision == "tf32", False]
 
 
 def test_a_wide_network_gets_a_tanh_that_is_right_or_none(monkeypatch):
