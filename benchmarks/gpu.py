@@ -10,16 +10,14 @@ time limit of its own, so a crash or a hang costs only what that section had lef
 import argparse
 import json
 import os
-import platform
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext, suppress
+from contextlib import chdir, nullcontext, suppress
 from functools import partial
-from importlib.metadata import version
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -212,26 +210,28 @@ def tests(scale: Scale) -> Rows:
 def machine(scale: Scale) -> Rows:
     import torch
 
-    commit = subprocess.run(["git", "rev-parse", "HEAD"], cwd=ROOT, capture_output=True, text=True)
+    from sparsefly.training.runs.provenance import provenance
+
+    with chdir(ROOT):
+        made_with = provenance()
     yield {
         "card": "none: a rehearsal" if scale.is_rehearsal else torch.cuda.get_device_name(),
         "cuda": torch.version.cuda,
         "cudnn": torch.backends.cudnn.version(),
-        "python": platform.python_version(),
-        **{name: version(name) for name in ("torch", "torchrl", "tensordict", "sparsefly")},
-        "commit": commit.stdout.strip(),
+        **made_with["versions"],
+        "git": made_with["git"],
     }
 
 
 # With the seconds that each is sure to get, 460 in all. What one leaves over goes to the next.
 SECTIONS: dict[str, tuple[Callable[[Scale], Rows], int]] = {
-    "machine": (machine, 15),
-    "speed": (speed, 110),
+    "machine": (machine, 45),  # the first import of torch with CUDA reads gigabytes
+    "speed": (speed, 100),
     "learning": (learning, 70),
     "fisher": (products, 30),
     "lifecycle": (lifecycle, 55),
     "tests": (tests, 120),
-    "baselines": (baselines, 60),
+    "baselines": (baselines, 40),
 }
 
 
