@@ -61,7 +61,8 @@ class Graph:
         ends = [generator.get_state() for generator in generators]
         try:
             play = partial(tape.play, self._own, wanted)
-            self._replay = replay.captured(play, device, _registered(generators, device))
+            with _repeatably():
+                self._replay = replay.captured(play, device, _registered(generators, device))
             _copy([*self._own.values()], [*tape.given.values()])
             for generator, start in tape.generators.values():
                 generator.set_state(start)
@@ -146,10 +147,27 @@ def recording(snapshot: Snapshot, device: torch.device) -> Iterator[Recorder]:
     before = states()
     # TorchRL's `TanhNormal` asks this, and reads its bounds unless it is being captured.
     told = patch.object(continuous, "safe_is_current_stream_capturing", lambda: True, create=True)
-    with told, Recorder(snapshot.storages, device) as recorder:
+    with told, _repeatably(), Recorder(snapshot.storages, device) as recorder:
         yield recorder
     if states() != before:
         recorder.obstacle = recorder.obstacle or "it draws from Python's or NumPy's generator"
+
+
+@contextmanager
+def _repeatably() -> Iterator[None]:
+    """So that two calls on a GPU give the same tape, and a graph the same sums.
+
+    Autograd runs the nodes of greatest number first, and each thread counts on its own, so with a
+    thread for the GPU a double backward has no fixed order. Nor have some of cuDNN's sums in a
+    convolution's gradient, whose rounding an update's later steps enlarge.
+    """
+    cudnn: Any = torch.backends.cudnn
+    before, cudnn.deterministic = cudnn.deterministic, True
+    try:
+        with torch.autograd.set_multithreading_enabled(False):
+            yield
+    finally:
+        cudnn.deterministic = before
 
 
 def _registered(generators: list[torch.Generator], device: torch.device) -> list[torch.Generator]:

@@ -75,6 +75,8 @@ class Stage:
             kind.fault = declined.args[0]
         except Exception as error:
             kind.fault = f"its capture raised {type(error).__name__} ({str(error)[:200]})"
+            if isinstance(error.__context__, Declined):  # ending a spoilt capture raises again
+                kind.fault = error.__context__.args[0]
         watched.tape.given = {}
         if kind.fault:
             kind.tape = None

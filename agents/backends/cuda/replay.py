@@ -100,7 +100,7 @@ def recorded(function: Callable[[Tensor], Tensor], example: Tensor) -> Callable[
     stream, previous = _latest.get(device) or (torch.cuda.Stream(device), None)
     graph = torch.cuda.CUDAGraph()
     # Unlike `torch.cuda.graph`, this never waits for the device.
-    with torch.cuda.device(device), torch.cuda.stream(stream):
+    with _without_collection(), torch.cuda.device(device), torch.cuda.stream(stream):
         pool = None if previous is None else previous.pool()
         graph.capture_begin(pool, capture_error_mode="thread_local")
         try:

@@ -255,7 +255,7 @@ class Recorder(TorchDispatchMode):
         return is_away and tensor.untyped_storage()._cdata in self._made_on_host
 
     def _place(self) -> str:
-        """The line that led to this operator. On a GPU, a backward pass has none."""
+        """The line that led to this operator."""
         frame, place = sys._getframe(), ""
         while frame and (name := frame.f_globals.get("__name__", "")) != f"{__package__}.graphs":
             self.modules.add(name)

@@ -36,6 +36,7 @@ on_either = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks
 def _short(monkeypatch):
     monkeypatch.setattr(episodes, "_STEPS_PER_POOL", STEPS)
     monkeypatch.setattr(model, "EPISODE_STEPS", 5)
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)  # eager too, as in a graph
 
 
 @on_either

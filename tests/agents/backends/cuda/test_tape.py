@@ -187,6 +187,86 @@ def test_a_graph_whose_noise_repeats_fails_its_self_check(monkeypatch):
     assert (replays, notes) == (0, ["its graph failed its self-check, in a result"])
 
 
+def test_what_is_recorded_and_captured_has_a_fixed_order(monkeypatch):
+    def note():
+        seen.append((torch.autograd.is_multithreading_enabled(), cudnn.deterministic))
+
+    def captured(play, device, generators):
+        note()
+        return play
+
+    seen, cudnn, graphs, x = [], torch.backends.cudnn, Graphs(), torch.ones(2)
+    monkeypatch.setattr(replay, "captured", captured)
+    for _ in range(4):
+        graphs.serve("it", lambda x: note() or x * 2, (x,), x.device, lambda _: None)
+    note()
+    assert seen == [(True, False), *[(False, True)] * 3, (True, False)]
+
+
+@torch.library.custom_op("sparsefly_tests::wait", mutates_args=())
+def wait(x: torch.Tensor) -> torch.Tensor:
+    """Neither its tags nor the sync debug mode show that it waits."""
+    if x.is_cuda:
+        torch.cuda.synchronize()
+    elif spoiling:
+        raise RuntimeError("operation not permitted when stream is capturing")
+    return x + 1
+
+
+spoiling = []
+
+
+@on_either
+def test_a_spoilt_capture_names_its_operator_and_leaves_later_ones_unharmed(device, monkeypatch):
+    def captured(play, device, generators):
+        spoiling.append(True)
+        try:
+            play()
+        finally:
+            spoiling.clear()
+            raise RuntimeError("operation failed due to a previous error during capture")
+
+    with monkeypatch.context() as patched:
+        if device == "cpu":
+            patched.setattr(replay, "captured", captured)
+        replays, notes = served(of_ones(lambda x: wait(torch.rand_like(x) @ x.diag())), device)
+    assert (replays, len(notes)) == (0, 1)
+    assert fnmatch(notes[0], "sparsefly_tests.wait.default (test_tape.py:*) can't be captured*")
+    assert served(drawing, device) == (4, [])
+
+
+@on_either
+def test_graphs_that_share_a_pool_replay_in_any_order_and_outlive_each_other(device):
+    def product(x):
+        return (x @ x.T).tanh() @ x
+
+    inputs = [torch.randn(rows, 2048, device=device) / 50 for rows in (8, 24, 16)]
+    graphs = Graphs()
+
+    def run(*order):
+        with Rehearsal() if device == "cpu" else nullcontext():
+            found = [
+                graphs.serve(str(n), product, (inputs[n],), inputs[n].device, lambda _: None)
+                for n in order
+            ]
+        torch.testing.assert_close(found, [product(inputs[n]) for n in order])
+
+    run(0, 0, 0, 1, 1, 1, 1, 0)
+    del graphs.stages["0"]  # torch frees cuBLAS's workspace with it
+    gc.collect()
+    torch.cuda.empty_cache()
+    run(1, 2, 2, 2, 2, 1, 2)
+    assert [stage.replays for stage in graphs.stages.values()] == [3, 2]
+
+
+def test_no_collection_can_free_a_graph_while_a_fisher_product_is_captured(monkeypatch):
+    monkeypatch.setattr(replay, "torch", mock.MagicMock())
+    monkeypatch.setattr(replay, "_latest", {})
+    seen = []
+    replay.recorded(lambda _: seen.append(gc.isenabled()), torch.ones(2))
+    assert (seen, gc.isenabled()) == ([False], True)
+
+
 def test_a_setting_that_keeps_changing_is_recorded_ever_more_rarely():
     graphs, own = Graphs(), SimpleNamespace(x=torch.ones(2), gain=0)
     for call in range(100):
