@@ -44,8 +44,14 @@ def build_trainer(config: Config) -> Trainer:
     env = build_env(config)
     for notice in unused_on(env, config):
         logging.getLogger("sparsefly").warning(notice)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # or the orthogonal weights would round by the number of cores
+    try:
+        agent = _build_agent(config, env)
+    finally:
+        torch.set_num_threads(threads)
     return Trainer(
-        _build_agent(config, env),
+        agent,
         env,
         frames_per_batch=config["frames_per_batch"],
         collector=config["collector"]["kind"],
