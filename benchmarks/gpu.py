@@ -276,13 +276,14 @@ def main() -> int:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("sections", nargs="*", help=f"of {', '.join(SECTIONS)}; by default all")
-    parser.add_argument("--output", type=Path, default=Path("gpu.jsonl"))
+    parser.add_argument("--output", type=Path, help="by default gpu.jsonl, or rehearsal.jsonl")
     parser.add_argument("--rehearse", action="store_true")
     parser.add_argument("--here", action="store_true", help="in this process, with no time limit")
     options = parser.parse_args()
     if unknown := set(options.sections) - SECTIONS.keys():
         parser.error(f"unknown section {min(unknown)!r}: choose from {', '.join(SECTIONS)}")
     os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+    options.output = options.output or Path("rehearsal.jsonl" if options.rehearse else "gpu.jsonl")
     if options.here:
         run = partial(
             run_here, scale=REHEARSAL if options.rehearse else Scale(), output=options.output

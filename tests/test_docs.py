@@ -1,7 +1,10 @@
 import re
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
+
+from sparsefly.envs.registry import TASKS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -21,8 +24,9 @@ def with_code(page):
 def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": __name__}
-    for block in python_blocks(page):
-        exec(compile(block, page.name, "exec"), namespace)
+    with patch.dict(TASKS):  # a page may register one
+        for block in python_blocks(page):
+            exec(compile(block, page.name, "exec"), namespace)
 
 
 def test_links_lead_somewhere_and_the_readme_lists_every_page():

@@ -16,6 +16,7 @@ import joblib
 import psutil
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 _WINDOW = 0.25  # seconds; the system counts in hundredths
 _NOISE = 0.3  # of a core, that others may take from one which still counts as free
@@ -49,7 +50,8 @@ class Governor:
 
     def __init__(self, parameters: Iterable[Tensor] | None) -> None:
         """Torch is held to one thread if all that it computes is on `parameters`, and small."""
-        self._holds_torch = parameters is not None and all(p.numel() <= _SMALL for p in parameters)
+        are_small = (not is_lazy(p) and p.numel() <= _SMALL for p in parameters or ())
+        self._holds_torch = parameters is not None and all(are_small)
         self._free, self._quota, self._last = 1, joblib.cpu_count(), read_load()
 
     def free_cores(self) -> int:

@@ -445,12 +445,20 @@ def test_a_patch_to_gymnasiums_own_step_takes_effect(name, monkeypatch):
         assert found["terminated"].any()
 
 
-def test_a_wrong_cartpole_kernel_is_caught(monkeypatch):
-    true_kernel = cartpole._step
-    monkeypatch.setattr(cartpole, "_step", lambda *args: true_kernel(*args[:-1], args[-1] + 1))
+@pytest.mark.parametrize(
+    ("name", "first_wrong"), [("_step", "truncated, by 1"), ("_roll", "first observation")]
+)
+def test_a_wrong_cartpole_kernel_is_caught(name, first_wrong, monkeypatch):
+    def one_step_late(*args):
+        *constants, limit = args[-1]
+        true_kernel(*args[:-1], (*constants, limit + 1))
+
+    true_kernel = getattr(cartpole, name)
+    monkeypatch.setattr(cartpole, name, one_step_late)
     env = make_env("CartPole-v1", seed=0)
     env.raw_reset()
-    assert_next_steps_are_plain(env, "its kernel differs from step in truncated, by 1")
+    assert reason(env).startswith(f"its kernel differs from step in {first_wrong}")
+    assert_next_steps_are_plain(env, reason(env))
 
 
 def test_eager_never_imports_numba():

@@ -8,6 +8,7 @@ import math
 from typing import Annotated, Any, NamedTuple
 
 from numpy import float32 as f32
+from numpy import float64 as f64
 
 from ...networks.heads import IMPOSSIBLE
 from .launch import inlined
@@ -118,7 +119,7 @@ def categorical(
             d[j] /= mass
             entropy -= d[j] * (logits[j] - log_mass)
         share, choice = samples.weight[frame] / total, samples.choice[frame]
-        log_ratio = logits[choice] - log_mass - samples.old_log_prob[frame]
+        log_ratio = f64(logits[choice] - log_mass - samples.old_log_prob[frame])
         ratio, advantage = math.exp(log_ratio), samples.advantage[frame]
         slope = _slope(ratio, log_ratio, advantage, entropy, share, samples.clip, statistics)
         for j in range(size):
