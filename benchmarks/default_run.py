@@ -1,7 +1,7 @@
 """Runs the default command for three seeds, and reports its wall time, memory and success.
 
 python benchmarks/default_run.py
-python benchmarks/default_run.py --busy     # beside other work, on a machine of two cores
+python benchmarks/default_run.py --busy [key=value ...]    # beside other work, on two cores
 
 The clock covers the whole process: imports, training, evaluation, plots and MLflow. The first run
 starts with no compiled kernels, as on a new machine. The runs are left under runs/.
@@ -62,31 +62,36 @@ def show_alone(folder: Path) -> None:
         print(f"{name}: {statistics.median(values):.6g}", [float(f"{v:.4g}") for v in values])
 
 
-def show_busy(folder: Path) -> None:
+def show_busy(folder: Path, settings: list[str]) -> None:
     def speed(*more: str) -> float:
-        return run(folder, SEEDS[0], *more)["frames/s, training"]
+        return run(folder, SEEDS[0], *settings, *more)["frames/s, training"]
 
-    run(folder, SEEDS[0], "total_frames=1e5")  # which compiles
-    print(f"alone, threads=1: {(single := speed('threads=1')):,.0f} frames/s", flush=True)
-    with ThreadPoolExecutor() as pool:
-        both = [each.result() for each in [pool.submit(speed) for _ in range(2)]]
-    print("two at once:", *(f"{each:,.0f} ({each / single:.2f}×)" for each in both), flush=True)
-    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as other:
-        try:
-            found, single = speed(), speed("threads=1")
-        finally:
-            other.kill()
-    print(
-        f"one core busy: {found:,.0f}, against {single:,.0f} on threads=1 ({found / single:.2f}×)"
-    )
+    def two_at_once(*more: str) -> float:
+        with ThreadPoolExecutor() as pool:
+            return min(each.result() for each in [pool.submit(speed, *more) for _ in range(2)])
+
+    def beside_a_loop(*more: str) -> float:
+        with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as other:
+            try:
+                return speed(*more)
+            finally:
+                other.kill()
+
+    speed("total_frames=1e5")  # which compiles
+    print(f"{'frames/s':14}{'default':>10}{'threads=1':>11}  ratio")
+    cases = {"alone": speed, "two at once": two_at_once, "one core busy": beside_a_loop}
+    for name, measure in cases.items():
+        found, single = measure(), measure("threads=1")
+        print(f"{name:14}{found:10,.0f}{single:11,.0f}{found / single:7.2f}", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--busy", action="store_true")
-    show = show_busy if parser.parse_args().busy else show_alone
+    parser.add_argument("--busy", nargs="*", metavar="key=value")
+    settings = parser.parse_args().busy
     Path("runs").mkdir(exist_ok=True)
-    show(Path(tempfile.mkdtemp(prefix="default-", dir="runs")).resolve())
+    folder = Path(tempfile.mkdtemp(prefix="default-", dir="runs")).resolve()
+    show_alone(folder) if settings is None else show_busy(folder, settings)
 
 
 if __name__ == "__main__":
