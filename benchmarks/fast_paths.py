@@ -70,17 +70,16 @@ def without(paths: Collection[str]) -> ExitStack:
 
 def race(case: Case, laps: int) -> None:
     trainer, clock, seconds = trainer_for(WORKLOADS[case.workload]), Clock(), []
-    clock.watch("collect", trainer, "_collect")
-    clock.watch("update", trainer.agent, "update")
-    clock.watch("values", trainer.agent, "estimate_advantages")
+    if case.phase == "values":  # not otherwise, as a replaced method is not skipped
+        clock.watch("time/values", trainer.agent, "estimate_advantages")
     iterations = trainer.iterate(1e12)
     for _ in range(1 + laps):  # the first warms up
         seconds.append([])
         for off in (case.off, (*case.off, case.path)):
             clock.clear()
             with without(off):
-                next(iterations)
-            seconds[-1].append(clock[case.phase])
+                times = next(iterations).metrics | dict(clock)
+            seconds[-1].append(times[f"time/{case.phase}"])
     fast, plain = map(statistics.median, zip(*seconds[1:], strict=True))
     gain = statistics.median(b / a for a, b in seconds[1:])
     name = f"{case.path:10}{case.workload:10}{case.phase:9}"

@@ -13,6 +13,8 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -83,7 +85,18 @@ class Side:
         self._process.communicate()
 
 
-def show_speed(sides: list[Side], name: str, laps: int) -> None:
+def peak() -> float:
+    """Multiply-adds a second on one core, in the fastest of many products that fit the cache."""
+    from sparsefly.agents.backends.cpu.chain import zeros
+    from sparsefly.agents.backends.cpu.gemm import FROM_ZERO, gemm
+
+    rows, arrays = 1200, [zeros(1200, 64) for _ in range(3)]
+    a, b, out = (each.ctypes.data for each in arrays)
+    product = partial(gemm, rows, 64, 64, out, FROM_ZERO, a, 64, 1, b, 64, out, 64)
+    return rows * 64 * 64 / min(timeit.repeat(product, number=1, repeat=20_000))
+
+
+def show_speed(sides: list[Side], name: str, laps: int, limit: float) -> None:
     load = WORKLOADS[name]
     iterations = -(-FRAMES_A_LAP // load.frames) if load.algorithm == "ppo" else 1
     times = [[side.lap(name, iterations) for side in sides] for _ in range(3 + laps)][3:]
@@ -91,7 +104,7 @@ def show_speed(sides: list[Side], name: str, laps: int) -> None:
         iterations * load.frames / statistics.median(t) for t in zip(*times, strict=True)
     )
     low, ratio, high = statistics.quantiles([b / a for a, b in times])
-    work = f"{2e-9 * multiply_adds(load) * ours:9.0f}" if load.algorithm.endswith("ppo") else ""
+    work = f"{multiply_adds(load) * ours / limit:9.0%}" if load.algorithm.endswith("ppo") else ""
     print(f"{name:8}{ours:11,.0f}{theirs:11,.0f}{ratio:7.2f} ({low:.2f} to {high:.2f}){work}")
 
 
@@ -123,10 +136,16 @@ def main() -> None:
         else:
             threads = options.against_threads or options.threads
             sides.append(Side.of_checkout(options.checkout or HERE.parent, threads, folder))
-        if not options.curves:
-            print("frames/s       this      other  ratio (quartiles)     GFLOP/s")
-        for name in options.workload:
-            show_curves(sides, name) if options.curves else show_speed(sides, name, options.laps)
+        if options.curves:
+            for name in options.workload:
+                show_curves(sides, name)
+        else:
+            limit = options.threads * peak()
+            print(
+                f"frames/s       this      other  ratio (quartiles)  of {2e-9 * limit:.0f} GFLOP/s"
+            )
+            for name in options.workload:
+                show_speed(sides, name, options.laps, limit)
         for side in sides:
             side.close()
 
