@@ -5,10 +5,10 @@ from torch import nn
 
 def modules_of(*models: nn.Module) -> list[nn.Module]:
     """Each once, breadth first."""
-    found, seen = list(dict.fromkeys(models)), {None, *models}
+    found, seen = list(dict.fromkeys(models)), {*models}
     for module in found:  # it grows
         for child in module._modules.values():
-            if child not in seen:
+            if child is not None and child not in seen:
                 seen.add(child)
                 found.append(child)
     return found

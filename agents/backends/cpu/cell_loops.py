@@ -90,7 +90,11 @@ class CompiledLoops:
         (rows, width), units = matrix.shape, constants.shape[1]
         self.saved, self.size = code.saved * units, matrix.numel() + constants.numel()
         self._room, self._transposed = _HELD * (padded(rows) + width), None
-        self.fields = {"step": code.step, "tangent": code.tangent, "gradient": code.gradient}
+        self.fields: dict[str, Any] = {
+            "step": code.step,
+            "tangent": code.tangent,
+            "gradient": code.gradient,
+        }
         self.fields |= {
             "blocks": Structs(Block, *(Block(*each)._asdict() for each in blocks)),
             "block_count": len(blocks), "fed": fed, "inputs": rows - 1 - fed, "units": units,

@@ -42,11 +42,10 @@ class CompiledPolicy:
         )
         self.logits = np.empty((envs, steps, choices), f32)
         noise = torch.empty(steps, envs, choices, dtype=torch.float32).exponential_().numpy()
-        turns = _Turns(
-            evaluator.struct, envs, steps, inputs, choices, parts, threads,
-            noise, self.logits, self.actions, self.log_probs,
-        )  # fmt: skip
-        self._turns = Structs(_Turns, turns._asdict())
+        sizes = {"envs": envs, "steps": steps, "inputs": inputs, "choices": choices}
+        self._turns = Structs(_Turns, sizes | {"parts": parts, "threads": threads})
+        self._turns.set(evaluation=evaluator.struct, noise=noise, logits=self.logits)
+        self._turns.set(actions=self.actions, log_probs=self.log_probs)
         self.function: ctypes._CFuncPtr = _act.function  # pyright: ignore[reportAttributeAccessIssue]
         self.context = self._turns.address
         self.written: dict[Any, np.ndarray] = {}

@@ -56,9 +56,10 @@ class PPOLearning(PPOEpochs):
         is_own = not any(layout.origin or layout.branches for layout in self._layouts)
         pairs = zip(normalizers, movers, strict=True)
         if is_own and all(n is None or (type(n) is Normalizer and m) for n, m in pairs):
-            moving = zip(normalizers, movers, self._space.networks, strict=True)
-            for mover, network in {n: rest for n, *rest in moving if n is not None}.values():
-                mover.update(network.inputs)
+            moving = zip(movers, self._space.networks, strict=True)
+            for mover, network in dict(zip(normalizers, moving, strict=True)).values():
+                if mover is not None:  # a shared one moves once
+                    mover.update(network.inputs)
         else:
             self._agent.update_normalizers(self._rollout)
         return figures

@@ -53,7 +53,7 @@ class ArrayStepper:
             x, state = self._remember(x, state)
         outputs = self._evaluate(x)
         if len(x) not in self._noises:
-            self._noises[len(x)] = _noise(*outputs.shape, family.is_real)
+            self._noises[len(x)] = _noise(len(x), outputs.shape[1], family.is_real)
         noise, draw = self._noises[len(x)]
         draw()
         if family.is_real:
