@@ -13,7 +13,7 @@ import torch
 from numpy import float32 as f32
 from torch import Tensor
 
-from .dense import BLOCK_ROWS, copy, transpose_floats, vector_tanh
+from .dense import BLOCK_ROWS, copy, copy_active, transpose_floats, vector_tanh
 from .gemm import FROM_ZERO, TILE_ROWS, gemm
 from .launch import in_parallel, inlined, share, team
 from .native import Bools, Doubles, Floats, Structs, address, linked
@@ -169,9 +169,7 @@ def parted(flat: np.ndarray, like: Iterable[Tensor]) -> list[Tensor]:
 def pack(chains: Chains, flat: Floats) -> None:
     """Take these weights."""
     chain = chains[0]
-    for i in range(chain.size):
-        value = flat[i]
-        chain.weights[i] = value if chain.active[i] else f32(0)
+    copy_active(flat, chain.active, chain.weights, chain.size)
     for index in range(chain.depth):
         inputs, outputs, _, offset, _, _ = chain.layers[index]
         weight, turned = chain.weights + offset, chain.transposed + offset

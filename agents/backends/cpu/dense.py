@@ -6,7 +6,7 @@ from numpy import float32 as f32
 
 from .gemm import TILE_ROWS
 from .launch import inlined, kernel
-from .native import Floats, data, linked
+from .native import Bools, Floats, data, linked
 from .simd import LANES, load, multiply_add, nonzero_lanes, splat, store, transpose_8x8, where_below
 
 BLOCK_ROWS = 8 * TILE_ROWS  # rows handled together, so that they stay in the first-level cache
@@ -45,6 +45,27 @@ def write_tanh(values: Any, out: Any) -> None:
 def copy(source: Floats, target: Floats, count: int) -> None:
     for at in range(0, count, LANES):
         store(target, at, count - at, load(source, at, count - at))
+
+
+@inlined
+def copy_active(source: Floats, active: Bools, target: Floats, count: int) -> None:
+    """With zeros elsewhere, whatever is stored there."""
+    for i in range(count):
+        value = source[i]
+        target[i] = value if active[i] else f32(0)
+
+
+@inlined
+def load_panel(array: Any, at: int) -> tuple[Any, Any, Any, Any]:
+    """Four vectors."""
+    a, b = load(array, at, LANES), load(array, at + LANES, LANES)
+    return a, b, load(array, at + 2 * LANES, LANES), load(array, at + 3 * LANES, LANES)
+
+
+@inlined
+def store_panel(array: Any, at: int, vectors: Any) -> None:
+    for index in range(4):
+        store(array, at + index * LANES, LANES, vectors[index])
 
 
 @inlined

@@ -11,7 +11,7 @@ from numpy import float32 as f32
 
 from .chain import ENVS_PER_PIECE, ROWS_PER_PIECE, Chains, backward, cut, forward, is_turned, pack
 from .clipped import STATISTICS, SamplesPointer
-from .dense import BLOCK_ROWS, copy, transpose_floats
+from .dense import BLOCK_ROWS, copy, copy_active, transpose_floats
 from .launch import in_parallel, inlined
 from .native import Doubles, Floats, Ints, call, linked
 from .simd import LANES, load, store
@@ -199,9 +199,7 @@ def _sum_pieces(part: int, parts: int, descents: Descents, rows: int) -> None:
             inputs, outputs, _, at, _, _ = layer = chain.layers[depth]
             if is_turned(layer):
                 transpose_floats(inputs, outputs, sums + at, outputs, gradient + at, inputs)
-        for i in range(chain.size):
-            value = gradient[i]
-            gradient[i] = value if chain.active[i] else f32(0)
+        copy_active(gradient, chain.active, gradient, chain.size)
         squares, gradient = f32(0), descent.gradient + learner.start
         for i in range(learner.stop - learner.start):
             squares += gradient[i] * gradient[i]

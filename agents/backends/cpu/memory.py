@@ -11,7 +11,7 @@ from ...networks import adapter
 from . import cell_loops
 from .cell_loops import Cell, Cells, Sequences, Traces, sum_size
 from .chain import ENVS_PER_PIECE, MOST_PIECES, aligned, cut, parted, whole_vectors, zeros
-from .dense import add, copy, transpose_floats
+from .dense import add, copy, copy_active, transpose_floats
 from .descent import Memory, Room
 from .flat import as_array, memory_layers
 from .layout import Layout
@@ -171,17 +171,13 @@ def _collect(given: Layers, pieces: int, gradient: Floats) -> None:
         depth, offset, rows, columns, corner, _ = layers.places[index]
         sums, width = layers.traces[depth].d_matrix + corner, layers.cells[depth].width
         transpose_floats(columns, rows, sums, width, gradient + offset, columns)
-    for i in range(layers.size):
-        value = gradient[i]
-        gradient[i] = value if layers.active[i] else f32(0)
+    copy_active(gradient, layers.active, gradient, layers.size)
 
 
 @routine
 def _pack(given: Layers, weights: Floats) -> None:
     layers = given[0]
-    for i in range(layers.size):
-        value = weights[i]
-        layers.masked[i] = value if layers.active[i] else f32(0)
+    copy_active(weights, layers.active, layers.masked, layers.size)
     for depth in range(layers.depth):
         cell = layers.cells[depth]
         for at in range(0, cell.width, LANES):

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy import float32 as f32
 
-from .dense import write_tanh
+from .dense import load_panel, store_panel, write_tanh
 from .launch import Threaded, inlined, kernel, share
 from .simd import LANES, load, load_splat, multiply_add, splat, store, sum_lanes, transpose_16x16
 
@@ -93,18 +93,6 @@ def _transpose(source: Any, stride: int, rows: int, columns: int, out: Any, step
             out[np.uintp(j * step + i)] = source[np.uintp(i * stride + j)]
 
 
-@inlined
-def _load_wide(array: Any, at: int) -> tuple[Any, Any, Any, Any]:
-    a, b = load(array, at, LANES), load(array, at + LANES, LANES)
-    return a, b, load(array, at + 2 * LANES, LANES), load(array, at + 3 * LANES, LANES)
-
-
-@inlined
-def _store_wide(array: Any, at: int, vectors: Any) -> None:
-    for index in range(4):
-        store(array, at + index * LANES, LANES, vectors[index])
-
-
 @kernel
 def _multiply_rows(
     starts: Any, columns: Any, values: Any, bias: Any, x: Any, width: int, out: Any
@@ -114,10 +102,10 @@ def _multiply_rows(
         if width == WIDE:
             for edge in range(starts[row], starts[row + 1]):
                 weight = load_splat(values, edge)
-                p, q, r, s = _load_wide(x, columns[edge] * WIDE)
+                p, q, r, s = load_panel(x, columns[edge] * WIDE)
                 a, b = multiply_add(weight, p, a), multiply_add(weight, q, b)
                 c, d = multiply_add(weight, r, c), multiply_add(weight, s, d)
-            _store_wide(out, row * WIDE, (a, b, c, d))
+            store_panel(out, row * WIDE, (a, b, c, d))
         else:
             b = splat(0.0)  # two sums take turns, so that neither waits for its own last result
             for edge in range(starts[row], starts[row + 1]):
@@ -134,15 +122,15 @@ def _pull_rows(
     for row in range(len(starts) - 1):
         a = b = c = d = zero = splat(0.0)
         if width == WIDE:
-            e, f, g, h = _load_wide(partner, row * WIDE)
+            e, f, g, h = load_panel(partner, row * WIDE)
             for edge in range(starts[row], starts[row + 1]):
                 weight = load_splat(values, edge)
-                p, q, r, s = _load_wide(x, columns[edge] * WIDE)
+                p, q, r, s = load_panel(x, columns[edge] * WIDE)
                 a, b = multiply_add(weight, p, a), multiply_add(weight, q, b)
                 c, d = multiply_add(weight, r, c), multiply_add(weight, s, d)
                 dot = multiply_add(f, q, multiply_add(e, p, zero))
                 sums[edge] += sum_lanes(multiply_add(h, s, multiply_add(g, r, dot)))
-            _store_wide(out, row * WIDE, (a, b, c, d))
+            store_panel(out, row * WIDE, (a, b, c, d))
         else:
             e = load(partner, row * LANES, LANES)
             for edge in range(starts[row], starts[row + 1]):

@@ -10,9 +10,9 @@ import numpy as np
 from numpy import float32 as f32
 
 from .chain import TANH, Link, aligned
-from .dense import BITS, nonzero_bits, transpose
+from .dense import BITS, load_panel, nonzero_bits, store_panel, transpose
 from .launch import Threaded, inlined, kernel, share
-from .simd import LANES, load, load_splat, lowest_bit, multiply_add, store
+from .simd import LANES, load_splat, lowest_bit, multiply_add
 
 _PANEL = 4 * LANES  # columns; a row's sums over them fit in the registers of AVX2
 _BLOCK = 128  # rows of the left matrix that fit in the second-level cache
@@ -107,24 +107,12 @@ def _add_terms(
     start: Any, a: Any, b: Any, bits: int, out: Any, row: int, part: int, column: int
 ) -> None:
     to = row * (out.strides[0] // 4) + column
-    sums = _load_panel(out, to) if part else _load_panel(start, column)
+    sums = load_panel(out, to) if part else load_panel(start, column)
     while bits:
         k, bits = part * BITS + lowest_bit(bits), bits & (bits - 1)
         factor = load_splat(a, row * (a.strides[0] // 4) + k)
-        sums = _add_panel(factor, _load_panel(b, k * (b.strides[0] // 4) + column), sums)
-    _store_panel(out, to, sums)
-
-
-@inlined
-def _load_panel(array: Any, at: int) -> Any:
-    first, second = load(array, at, LANES), load(array, at + LANES, LANES)
-    return first, second, load(array, at + 2 * LANES, LANES), load(array, at + 3 * LANES, LANES)
-
-
-@inlined
-def _store_panel(array: Any, at: int, panel: Any) -> None:
-    for index in range(4):
-        store(array, at + index * LANES, LANES, panel[index])
+        sums = _add_panel(factor, load_panel(b, k * (b.strides[0] // 4) + column), sums)
+    store_panel(out, to, sums)
 
 
 @inlined
