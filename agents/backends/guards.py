@@ -135,7 +135,7 @@ def _has_own_head(actor: Any) -> bool:
         and sampler.distribution_class == head.distribution_class
         and sampler.return_log_prob
         and not sampler.distribution_kwargs
-        and not (more or _methods(type(head)).intersection(vars(head)) or sampler.safe)
+        and not (more or replaced_methods(head) or sampler.safe)
         and getattr(sampler, "_generator", None) is None
     )
 
@@ -147,7 +147,7 @@ def alteration(module: nn.Module, kinds: Collection[type] = _KNOWN, hooks: int =
     state = vars(module)
     if sum(map(len, map(state.__getitem__, HOOKS))) != hooks:
         return "has a hook"
-    if replaced := _methods(type(module)).intersection(state):
+    if replaced := replaced_methods(module):
         return f"has its own {min(replaced)}"
     if state.get("_compiled_call_impl") is not None:
         return "is compiled by torch"
@@ -183,7 +183,7 @@ def require_plain_adam(optimizers: list[Any], parameters: list[Tensor]) -> None:
         raise Declined(f"it has another optimiser ({type(optimizer).__name__})")
     hooks = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
     hooks += _global_optimizer_pre_hooks, _global_optimizer_post_hooks
-    if any(hooks) or _methods(Adam).intersection(vars(optimizer)):  # a scheduler wraps `step`
+    if any(hooks) or replaced_methods(optimizer):  # a scheduler wraps `step`
         raise Declined("the optimiser has a hook or a scheduler")
     group, *others = optimizer.param_groups
     if others or sorted(map(id, group["params"])) != sorted(map(id, parameters)):

@@ -13,7 +13,7 @@ from numpy import float32 as f32
 from torch import Tensor
 
 from ..rule import Rule
-from .chain import ENVS_PER_PIECE, aligned, cut, zeros
+from .chain import ENVS_PER_PIECE, aligned, cut, whole_vectors, zeros
 from .dense import BLOCK_ROWS, add, copy, transpose
 from .gemm import FROM_ZERO, gemm
 from .launch import in_parallel, inlined, team
@@ -134,7 +134,7 @@ class CompiledLoops:
             self._transposed = zeros(self.matrix.shape[1], self.fields["height"])
             transpose(self.matrix, self._transposed)
             self._cell.set(transposed=self._transposed)
-        sums = aligned(cut.py_func(self._envs, ENVS_PER_PIECE)[1], self.size + -self.size % LANES)
+        sums = aligned(cut.py_func(self._envs, ENVS_PER_PIECE)[1], whole_vectors(self.size))
         self._differentiate(gradients, dx, d_state, d_states, sums)
         total = torch.from_numpy(sums[0] if len(sums) == 1 else sums.sum(0))
         d_matrix, d_constants = total[: self.size].tensor_split([self.matrix.size])

@@ -12,7 +12,7 @@ import numpy as np
 from numpy import float32 as f32
 from torch import Tensor
 
-from .chain import aligned, count_pieces
+from .chain import aligned, count_pieces, whole_vectors, zeros
 from .dense import BITS, add_column_sums, nonzero_bits, transpose
 from .launch import Threaded, kernel, share
 from .simd import (
@@ -50,7 +50,7 @@ class Filters(NamedTuple):
     @property
     def lanes(self) -> int:
         """The number of filters, rounded up to whole vectors."""
-        return len(self.weight) + -len(self.weight) % LANES
+        return whole_vectors(len(self.weight))
 
 
 class Convolution:
@@ -65,8 +65,7 @@ class Convolution:
         self._table = _table(*geometry, tuple(self._shape[2:]), tuple(sides), filters.lanes)
         self._scale, self._places = f32(filters.scale), (*first, count)
         self._positions, self._buffer = math.prod(sides), cache(lambda _, *shape: aligned(*shape))
-        self._packed = aligned(filters.weight[0].numel() + 1, filters.lanes)  # the bias comes last
-        self._packed.fill(0)
+        self._packed = zeros(filters.weight[0].numel() + 1, filters.lanes)  # the bias comes last
 
     def set_weights(self, flat: np.ndarray) -> None:
         weight, bias = self._parts(flat)

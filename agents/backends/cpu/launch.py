@@ -23,12 +23,12 @@ from ..threads import kernel_threads
 
 # Sums may be reordered and fused, but NaN and infinity must still come through.
 # Test for them with `x < inf`: under these flags, the compiler may drop `isfinite`.
-_COUNTED: dict[str, Any] = {
+OPTIONS: dict[str, Any] = {
     "nogil": True,
     "error_model": "numpy",
     "fastmath": {"contract", "reassoc", "nsz"},
+    "_nrt": False,
 }
-OPTIONS: dict[str, Any] = {**_COUNTED, "_nrt": False}
 
 # Multiply-adds that take a few times as long as handing work to another thread.
 _WORK_PER_THREAD = 400_000
@@ -59,11 +59,6 @@ def kernel(function: Callable[..., Any], **options: Any) -> Any:
 
 inlined = partial(kernel, forceinline=True, no_cpython_wrapper=True)
 """For a helper that only kernels call."""
-
-
-def pasted(function: Callable[..., Any]) -> Any:
-    """For a helper that returns a view: as a function of its own, it would need counting."""
-    return numba.njit(inline="always", **_COUNTED)(function)
 
 
 def typed_intrinsic(definition: Callable[..., Any]) -> Any:

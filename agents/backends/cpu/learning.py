@@ -14,7 +14,7 @@ from numpy import float32 as f32
 from tensordict import TensorDictBase
 
 from ...algorithms.ppo import PPO
-from ...networks.modules import VALUE_KEY
+from ...networks.modules import VALUE_KEY, Critic
 from ...networks.normalizer import Moments, Normalizer
 from .. import guards, mirrored
 from ..check import Declined, random_steps
@@ -36,13 +36,17 @@ class PPOLearning(PPOEpochs):
     def __init__(self, agent: Any, rollout: TensorDictBase) -> None:
         if type(agent) is not PPO or agent.lag or guards.replaced_methods(agent):
             raise Declined
+        # Before the epochs' guards and arrays, which would otherwise be made twice.
+        network = agent.critic.network if type(agent.critic) is Critic else None
+        if network is not None and (network.state_shapes or guards.has_images(network)):
+            raise Declined
         try:
             super().__init__(agent, rollout)
             mirrored.require_unchanged(self._mirrors_in_silence)
         except Declined:
             raise Declined from None
         critic, self._following = self._layouts[1], rollout.get("next")
-        if critic.memory or critic.branches or type(agent._returns) is not Moments:
+        if type(agent._returns) is not Moments:
             raise Declined
         self._returns = remembered(agent._returns, _in_place)
         if any(entry.key not in self._following for entry in critic.entries):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy import float32 as f32
 
-from .chain import TANH, Link, aligned
+from .chain import TANH, Link, zeros
 from .dense import BITS, load_panel, nonzero_bits, store_panel, transpose
 from .launch import Threaded, inlined, kernel, share
 from .simd import LANES, load_splat, lowest_bit, multiply_add
@@ -23,9 +23,7 @@ def padded(rows: int, columns: int) -> np.ndarray:
 
     One more vector keeps rows from lying a power of two apart, where they would share cache sets.
     """
-    zeros = aligned(rows, columns + -columns % _PANEL + LANES)
-    zeros.fill(0)
-    return zeros
+    return zeros(rows, columns + -columns % _PANEL + LANES)
 
 
 class WideLayer:
