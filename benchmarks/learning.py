@@ -51,6 +51,8 @@ def train(case: Case, seed: int, alone: bool) -> Result:
         "seed": seed,
         "frames": last.frames,
         "sparsity": last.actor_sparsity,
+        "weights": last.actor_active_weights + last.critic_active_weights,
+        "flops": trainer.flops["training"],
         "return": score.mean_return,
         "success": score.success_rate,
         "seconds": time.perf_counter() - started if alone else None,
@@ -123,6 +125,10 @@ def main() -> None:
         for label, case in cases.items():
             if results[label]:
                 print(describe(label, case, results[label]), flush=True)
+        if name == "both_sparse" and all(results.values()):
+            from study_shares import shares  # not above, or a timed run would skip its imports
+
+            print(shares(results))
         if name in PLOTS and all(results.values()):
             PLOTS[name](results).savefig(options.out / f"{name}.png", dpi=130)
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 SEEDS = (10, 11, 12)  # tuning used seeds below 10
 FRESH_SEEDS = (13, 14, 15)  # for settings that were changed after a run on those three
 LATER_SEEDS = (40, 41, 42)
+FIVE_SEEDS = (60, 61, 62, 63, 64)
 WINDS = ("constant", "sparse", "sparser", "switch_once", "switch_many")
 SPARSITIES = (0.5, 0.8, 0.9, 0.95)
 LATE_SENSES = (10, 20, 30, 40)  # ms
@@ -47,12 +48,12 @@ class Case(NamedTuple):
         return f"peer {self.arguments}" if self.peer else self.arguments
 
 
-def _narrow(sparsity: float, inputs: int = 9, outputs: int = 2) -> str:
-    """A dense actor with at least as many weights as a sparse one of 64 × 64 units keeps."""
+def _narrow(sparsity: float, inputs: int = 9, outputs: int = 2, part: str = "actor") -> str:
+    """A dense network with at least as many weights as a sparse one of 64 × 64 units keeps."""
     ends = inputs + outputs
     active = (1 - sparsity) * (ends * 64 + 64 * 64)
     width = math.ceil((math.sqrt(ends**2 + 4 * active) - ends) / 2)
-    return f"actor.hidden=[{width},{width}]"
+    return f"{part}.hidden=[{width},{width}]"
 
 
 def _mujoco() -> dict[str, Case]:
@@ -67,6 +68,36 @@ def _mujoco() -> dict[str, Case]:
             f"{name}, narrow": Case(f"{dense.arguments} {_narrow(0.9, *sizes)}", seeds=seeds),
             f"{name}, peer": Case(dense.arguments, peer=True, seeds=seeds[:1]),
         }
+    return cases
+
+
+def _both_sparse() -> dict[str, Case]:
+    """Labels read "algorithm, method, task"."""
+    cases = {}
+    for task, (inputs, outputs) in MUJOCO.items():
+        pruned = "agent=sparse_{} pruning.critic=true sparsity={}".format
+        magnitude = "pruning.by=magnitude pruning.refit=false"
+        narrow = {
+            s: f"agent=ppo {_narrow(s, inputs, outputs)} {_narrow(s, inputs, 1, 'critic')}"
+            for s in (0.9, 0.95)
+        }
+        lines = {
+            "ppo, dense": "agent=ppo",
+            "ppo, 90%": pruned("ppo", 0.9),
+            "ppo, 95%": pruned("ppo", 0.95),
+            # The lowest whole percentage that leaves Hopper's pair within the dense one's weights.
+            "ppo, static": "agent=ppo sparsity=0.73 pruning.critic=true pruning.method=none "
+            "actor.hidden=[128,128] critic.hidden=[128,128]",
+            "ppo, narrow 90%": narrow[0.9],
+            "ppo, narrow 95%": narrow[0.95],
+            "ppo, 95% by magnitude": f"{pruned('ppo', 0.95)} {magnitude}",
+            "ppo, 98%": pruned("ppo", 0.98),
+            "ppo, 98% by magnitude": f"{pruned('ppo', 0.98)} {magnitude}",
+            "trpo, dense": "agent=trpo",
+            "trpo, 90%": pruned("trpo", 0.9),
+        }
+        for method, line in lines.items():
+            cases[f"{method}, {task}"] = Case(f"{line} env=gym env.id={task}", seeds=FIVE_SEEDS)
     return cases
 
 
@@ -168,6 +199,7 @@ def studies(mushroom_body: str) -> dict[str, dict[str, Case]]:
             )
         },
         "mujoco": _mujoco(),
+        "both_sparse": _both_sparse(),
         "connectome": {
             "mushroom body": Case(wired),
             "shuffled": Case(f"{wired} connectome.control=shuffle"),

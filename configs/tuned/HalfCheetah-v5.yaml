@@ -8,3 +8,7 @@ trpo:
 sparse_ppo: &sparse
   pruning: {start: 0.2, end: 0.7, scope: global, by: fisher, refit: true}
 sparse_trpo: *sparse
+sparse_critic_ppo:
+  pruning: {end: 0.8, rate_exponent: 0.5}
+sparse_critic_trpo:
+  pruning: {end: 0.8}

@@ -9,3 +9,7 @@ trpo:
 sparse_ppo: &sparse
   pruning: {start: 0.7, end: 0.9, scope: global, by: fisher, refit: true}
 sparse_trpo: *sparse
+# With the critic pruned too, the pair needs longer to recover.
+sparse_critic_ppo: &both
+  pruning: {start: 0.4, end: 0.8}
+sparse_critic_trpo: *both

@@ -93,6 +93,8 @@ def _matching_sections(chosen: Flat) -> list[str]:
     # What was tuned for the LSTM is the best guess for any other memory too.
     lstm = bool(chosen.get("actor.memory"))
     sparse = bool(chosen["sparsity"] or chosen["critic.sparsity"])
+    own = chosen["critic.sparsity"]
+    sparse_critic = bool(sparse and chosen.get("pruning.critic") if own is None else own)
     applies = {
         "all": True,
         algorithm: True,
@@ -100,6 +102,7 @@ def _matching_sections(chosen: Flat) -> list[str]:
         f"lstm_{algorithm}": lstm,
         f"sparse_{algorithm}": sparse,
         f"sparse_lstm_{algorithm}": sparse and lstm,
+        f"sparse_critic_{algorithm}": sparse_critic,
         "connectome": chosen["actor.kind"] == "connectome",
         "delayed": chosen["agent.delay"] > 0,
     }
