@@ -25,8 +25,8 @@ from .check import Declined, FastPath, described, random_steps, randomised
 from .cpu.launch import compiled_for
 from .cpu.layout import LARGEST
 from .cpu.products import Products
+from .cuda.recording import recorder
 from .cuda.replay import recorded
-from .cuda.tape import recorder
 from .guards import require_built_in, require_plain_torch, require_unwatched
 from .mirrored import NETWORKS
 from .rule import rule_of

@@ -20,8 +20,9 @@ from torchrl.modules.distributions import continuous
 
 from ..check import Declined, agree
 from . import replay
+from .recording import Recorder
 from .snapshot import Snapshot, builder, write
-from .tape import Recorder, Tape, View, as_bytes, default_generator, identity
+from .tape import Tape, View, as_bytes, default_generator, identity
 
 
 class _Context(NamedTuple):

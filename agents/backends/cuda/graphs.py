@@ -17,8 +17,9 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 from ..check import Declined
 from ..guards import require_plain_torch
 from .graph import Graph, Mismatch, recording
+from .recording import recorder
 from .snapshot import Outline, Snapshot
-from .tape import Tape, recorder
+from .tape import Tape
 
 _REMEMBERED = 8  # calls of a stage. A graph that served none of them is freed
 _WORTHWHILE = 16  # replays, with fewer of which a stage waits twice as long to record again

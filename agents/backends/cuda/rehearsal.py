@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .tape import reads_device, recorder
+from .operators import reads_device
+from .recording import recorder
 
 # On the CPU these run no operator.
 _TRANSFERS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.cpu, Tensor.__repr__}

@@ -19,9 +19,9 @@ from torch import nn
 from sparsefly.agents import TRPO, Fisher
 from sparsefly.agents.backends.cuda import products, replay
 from sparsefly.agents.backends.cuda.graphs import Graphs
+from sparsefly.agents.backends.cuda.recording import Recorder
 from sparsefly.agents.backends.cuda.rehearsal import Rehearsal
 from sparsefly.agents.backends.cuda.snapshot import Snapshot
-from sparsefly.agents.backends.cuda.tape import Recorder
 from sparsefly.collectors import make_collector
 from sparsefly.envs import FlyEnv
 
