@@ -4,6 +4,7 @@ import math
 from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,15 +12,19 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from ..config.files import Flat
+from ..config.unused import critic_sparsity
 from ..config.values import choice_of, convert
 from ..intervals import bootstrap, interquartile_mean, share_of_baseline
+from ..runs.curves import AREAS, Curve, area, followed_by, learning_curve
 from ..runs.folder import json_text, read_metrics, write_atomically
 from .compare_baseline import known_key, pool, scores_of
 from .compare_groups import (
     TASK_KEYS,
     Group,
     Result,
+    brief,
     differ,
+    distinct_runs,
     finished_runs,
     group_runs,
     lines_along,
@@ -27,12 +32,14 @@ from .compare_groups import (
     omit,
     skip,
     spelt,
+    telling_keys,
+    untold_keys,
 )
 from .compare_plot import Point, plot_comparison, plot_lines
-from .curves import AREAS, Curve, area, followed_by, learning_curve
 from .tables import csv_bytes, format_table, printable
 
 _FEW_RUNS = 5
+_SPARSITIES = ("actor_sparsity", "critic_sparsity")
 
 
 class Line(NamedTuple):
@@ -53,11 +60,18 @@ def main(options: Namespace) -> int:
     metric, notes = options.metric, []
     known = dict.fromkeys([*(key for run in results for key in run.scores), *AREAS])
     convert("--metric", metric, choice_of(known))
+    by_effect = bool(options.x or options.baseline)
     if metric in AREAS:
-        notes.append(f"Areas are per frame, under the curve of {_add_areas(results, metric)}.")
-    if not (groups := group_runs(results, metric, bool(options.x or options.baseline))):
+        curves = _both_curves(results, metric)
+        results = distinct_runs(results, by_effect, lambda run: _is_evaluated(curves[run.folder]))
+        notes += _add_areas(results, curves, metric)
+    else:
+        results = distinct_runs(results, by_effect, lambda run: metric in run.scores)
+    if not (groups := group_runs(results, metric, by_effect)):
         raise ValueError(f"none of these runs has {metric}")
     x = None if options.x is None else known_key("--x", options.x, groups)
+    if x == "critic.sparsity":  # which is null where it follows the actor's
+        groups = list(map(_with_critic_sparsity, groups))
     if options.baseline:
         groups = pool(groups, options.baseline, metric, x)
     lines = _lines(groups, x, metric)
@@ -67,7 +81,7 @@ def main(options: Namespace) -> int:
     if options.json:
         print(json_text(rows))
     else:
-        print(_table(lines, x, score), *notes, *_notes(groups), sep="\n")
+        print(_table(lines, x, score), *notes, *_notes(groups), *_doubts(lines, x), sep="\n")
     for path in filter(None, (options.csv, options.plot)):
         path.parent.mkdir(parents=True, exist_ok=True)
         if path is options.csv:
@@ -79,24 +93,48 @@ def main(options: Namespace) -> int:
     return 0
 
 
-def _curves(runs: Sequence[Result], metric: str) -> tuple[dict[Path, Curve], str]:
+def _both_curves(runs: Sequence[Result], metric: str) -> dict[Path, list[Curve]]:
+    """Each run's, of training and of evaluation."""
+    rows = ((run.folder, read_metrics(run.folder)) for run in runs)
+    return {
+        folder: [learning_curve(own, followed_by(metric), kind) for kind in (False, True)]
+        for folder, own in rows
+    }
+
+
+def _is_evaluated(both: list[Curve]) -> bool:
+    return len(both[1].frames) > 0
+
+
+def _alike(kinds: dict[Path, list[Curve]], metric: str) -> tuple[dict[Path, Curve], str]:
     """Evaluations serve only if every run has them, as training episodes score otherwise."""
-    followed, kinds = followed_by(metric), {}
-    for run in runs:
-        rows = read_metrics(run.folder)
-        kinds[run.folder] = [learning_curve(rows, followed, kind) for kind in (False, True)]
-    count = sum(len(evaluated.frames) > 0 for _, evaluated in kinds.values())
-    name = f"{followed} in {'evaluation' if count == len(runs) else 'training'}"
-    name += f"\n(only {count} of {len(runs)} runs have evaluations)" * (0 < count < len(runs))
-    return {folder: both[count == len(runs)] for folder, both in kinds.items()}, name
+    count = sum(map(_is_evaluated, kinds.values()))
+    name = f"{followed_by(metric)} in {'evaluation' if count == len(kinds) else 'training'}"
+    name += f"\n(only {count} of {len(kinds)} runs have evaluations)" * (0 < count < len(kinds))
+    return {folder: both[count == len(kinds)] for folder, both in kinds.items()}, name
 
 
-def _add_areas(runs: Sequence[Result], metric: str) -> str:
-    curves, name = _curves(runs, metric)
+def _add_areas(runs: Sequence[Result], kinds: dict[Path, list[Curve]], metric: str) -> list[str]:
+    """In place of the summaries' own, which may be under different curves. Returns notes."""
+    kinds = {run.folder: kinds[run.folder] for run in runs}
+    curves, name = _alike(kinds, metric)
     for run in runs:
+        run.scores.pop(metric, None)
         if len((curve := curves[run.folder]).frames):
             run.scores[metric] = area(curve, run.scores.get("frames") or curve.frames[-1])
-    return name.replace("\n", " ")
+    notes = [f"Areas are per frame, under the curve of {' '.join(name.split())}."]
+    if all(map(_is_evaluated, kinds.values())):
+        counts = [len(curve.frames) for curve in curves.values()]
+        if (most := max(counts)) > 1.5 * (least := min(counts)):
+            notes.append(f"These runs have {least} to {most} evaluations, so areas compare poorly.")
+    return notes
+
+
+def _with_critic_sparsity(group: Group) -> Group:
+    if not group.settings.keys() >= {"critic.sparsity", "sparsity", "pruning.critic"}:
+        return group
+    settings = group.settings | {"critic.sparsity": critic_sparsity(group.settings)}
+    return group._replace(settings=settings)
 
 
 def _lines(groups: list[Group], x: str | None, metric: str) -> dict[str, Line]:
@@ -129,9 +167,9 @@ def _each(lines: dict[str, Line]) -> Iterator[tuple[str, Group, Point]]:
         yield from ((name, *pair) for pair in zip(line.groups, line.points, strict=True))
 
 
-def _sparsity(group: Group) -> float:
+def _sparsity(group: Group, key: str) -> float:
     """As counted at the end, which a config's own `sparsity` need not be."""
-    return float(np.mean([run.scores.get("actor_sparsity", math.nan) for run in group.runs]))
+    return float(np.mean([run.scores.get(key, math.nan) for run in group.runs]))
 
 
 def _rows(lines: dict[str, Line], x: str | None) -> Iterator[dict[str, Any]]:
@@ -140,14 +178,19 @@ def _rows(lines: dict[str, Line], x: str | None) -> Iterator[dict[str, Any]]:
         row |= {"runs": [str(run.folder) for run in group.runs]}
         if group.baselines:
             row["baseline"] = [str(run.folder) for _, base in group.baselines for run in base.runs]
-        yield row | point.estimate._asdict() | {"actor_sparsity": _sparsity(group)}
+        yield row | point.estimate._asdict() | {key: _sparsity(group, key) for key in _SPARSITIES}
 
 
 def _table(lines: dict[str, Line], x: str | None, score: str) -> str:
     rows = [["config", str(x), "runs", score, "final sparsity"]]
+    places = [point.x for *_, point in _each(lines)]
     for name, group, point in _each(lines):
-        figures = [str(len(group.runs)), f"{point.estimate:.4g}", f"{_sparsity(group):.2f}"]
-        rows.append([name, str(point.x), *figures])
+        actor, critic = (_sparsity(group, key) for key in _SPARSITIES)
+        sparsity = f"{actor:.2f}" + f" (critic {critic:.2f})" * (critic > 0)
+        figures = [str(len(group.runs)), f"{point.estimate:.4g}", sparsity]
+        rows.append(
+            [name, str(brief(point.x, places) if type(point.x) is float else point.x), *figures]
+        )
     return format_table(rows if x else [[name, *rest] for name, _, *rest in rows])
 
 
@@ -158,7 +201,7 @@ def _csv(rows: list[dict[str, Any]], x: str | None, score: str) -> bytes:
         return None if value is None else str(value)
 
     titles = {"config": "config", "x": x, "runs": "runs", "value": score, "low": "low"}
-    titles = omit(titles | {"high": "high", "actor_sparsity": "actor_sparsity"}, [] if x else ["x"])
+    titles = omit(titles | {key: key for key in ("high", *_SPARSITIES)}, [] if x else ["x"])
     counted = [row | {"runs": len(row["runs"])} for row in rows]
     return csv_bytes([titles.values(), *([cell(row[key]) for key in titles] for row in counted)])
 
@@ -182,6 +225,17 @@ def _notes(groups: list[Group]) -> Iterator[str]:
         yield f"With fewer than {_FEW_RUNS} runs, an interval is too narrow."
 
 
+def _doubts(lines: dict[str, Line], x: str | None) -> Iterator[str]:
+    """What the names and `x` leave out, or misstate."""
+    told = telling_keys([line.settings for line in lines.values()])
+    if keys := untold_keys([group for _, group, _ in _each(lines)], [*told, x]):
+        yield printable(f"These rows also differ in {', '.join(keys)}.")
+    if x == "sparsity" and any(
+        abs(_sparsity(group, "actor_sparsity") - point.x) > 0.02 for _, group, point in _each(lines)
+    ):
+        yield "Some runs did not end at the sparsity that they were set to."
+
+
 def _plot(lines: dict[str, Line], x: str | None, metric: str, score: str) -> Figure:
     is_share = score != metric
     if x is None:
@@ -189,7 +243,7 @@ def _plot(lines: dict[str, Line], x: str | None, metric: str, score: str) -> Fig
         if is_share:  # the curves of different tasks have no common scale
             return plot_comparison(points, score, {}, "")
         runs = {name: line.groups[0].runs for name, line in lines.items()}
-        found, followed = _curves([run for each in runs.values() for run in each], metric)
+        found, followed = _alike(_both_curves([*chain(*runs.values())], metric), metric)
         curves = {name: [found[run.folder] for run in each] for name, each in runs.items()}
         return plot_comparison(points, score, curves, followed)
     tasks, panels = defaultdict(list), {}

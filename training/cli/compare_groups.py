@@ -3,7 +3,7 @@
 import re
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import reduce
 from pathlib import Path
@@ -77,20 +77,33 @@ def finished_runs(folders: Sequence[Path]) -> Iterator[Result]:
         yield Result(folder, settings, config.get("seed"), scores, idle)
 
 
+def distinct_runs(
+    results: Sequence[Result], by_effect: bool, is_preferred: Callable[[Result], bool]
+) -> list[Result]:
+    """One of each seed and settings. With `by_effect`, keys that had no effect set none apart."""
+    seen, repeats = set(), set()
+    for run in sorted(results, key=is_preferred, reverse=True):
+        same = _told_by(run, by_effect), repr(run.seed)
+        if run.seed is not None and same in seen:
+            skip(run.folder, f"another run has the same settings and seed {run.seed}")
+            repeats.add(run.folder)
+        seen.add(same)
+    return [run for run in results if run.folder not in repeats]
+
+
 def group_runs(results: Iterable[Result], metric: str, by_effect: bool) -> list[Group]:
-    """The runs that have `metric`. With `by_effect`, keys that had no effect set none apart."""
+    """The runs that have `metric`."""
     groups: dict[str, Group] = {}
     for run in results:
-        if metric not in run.scores:
-            skip(run.folder, f"it has no {metric}")
-            continue
-        same = identity(Group(run.settings, [run]).effective if by_effect else run.settings)
-        twins = groups.setdefault(same, Group(run.settings, [])).runs
-        if run.seed is not None and any(twin.seed == run.seed for twin in twins):
-            skip(run.folder, f"another run has the same settings and seed {run.seed}")
+        if metric in run.scores:
+            groups.setdefault(_told_by(run, by_effect), Group(run.settings, [])).runs.append(run)
         else:
-            twins.append(run)
+            skip(run.folder, f"it has no {metric}")
     return _without_origins(list(groups.values())) if by_effect else list(groups.values())
+
+
+def _told_by(run: Result, by_effect: bool) -> str:
+    return identity(Group(run.settings, [run]).effective if by_effect else run.settings)
 
 
 def _without_origins(groups: list[Group]) -> list[Group]:
@@ -160,6 +173,16 @@ def telling_keys(configs: Sequence[Flat], given: Sequence[str] = ()) -> list[str
     return chosen
 
 
+def untold_keys(groups: Sequence[Group], told: Collection[str | None]) -> list[str]:
+    """Those beside `told` that had an effect on groups of one task, with different values."""
+    values, omitted = defaultdict(set), [*filter(None, told), *KINDS, "agent.algorithm"]
+    for group in groups:
+        task = identity(group.settings, TASK_KEYS)
+        for key, value in omit(group.effective, omitted).items():
+            values[key, task].add(repr(value))
+    return list(dict.fromkeys(key for (key, _), seen in values.items() if len(seen) > 1))
+
+
 def named(configs: Sequence[Flat]) -> dict[str, int]:
     """A name for each of `configs`, with its index, in the order of their settings."""
     keys = telling_keys(configs)
@@ -171,7 +194,7 @@ def named(configs: Sequence[Flat]) -> dict[str, int]:
     )
     values = {key: [c[key] for c in configs if key in c] for key in keys or _NAMING_KEYS}
     labels = [
-        spelt({k: _brief(configs[i][k], values[k]) for k in values if k in configs[i]})
+        spelt({k: brief(configs[i][k], values[k]) for k in values if k in configs[i]})
         for i in order
     ]
     return {
@@ -194,8 +217,11 @@ def omit(settings: Flat, keys: Iterable[str]) -> Flat:
     return {key: value for key, value in settings.items() if key not in keys}
 
 
-def _brief(value: Any, values: list[Any]) -> Any:
-    """A long list, or a network's layers, without the items that all of `values` have."""
+def brief(value: Any, values: list[Any]) -> Any:
+    """Without the digits, or a long list's items, that are not needed to tell `values` apart."""
+    if isinstance(value, float):
+        others = [each for each in values if isinstance(each, float) and each != value]
+        return value if f"{value:.4g}" in map("{:.4g}".format, others) else float(f"{value:.4g}")
 
     def items(whole: Any) -> Counter[str]:
         parts = whole if isinstance(whole, list) else re.split(r"(?<=\)), ", str(whole))

@@ -10,9 +10,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from ..intervals import Estimate, bootstrap_bounds, interquartile_mean
+from ..runs.curves import Curve
 from ..runs.plots import binned, stacked_panels
 from .compare_groups import rank
-from .curves import Curve
 from .tables import printable
 
 _POINTS, _MOST_TICKS = 50, 12
@@ -107,12 +107,17 @@ def _place_on_axis(axes: Any, key: str, values: list[Any]) -> dict[str, float]:
         axes.set_xscale("function", functions=scale)
     elif is_numeric and 0 < 10 * values[0] <= values[-1]:
         axes.set_xscale("log")
-    if not is_numeric or len(values) <= _MOST_TICKS:
+    # Values that a search has drawn may lie too close together for a label each.
+    if not is_numeric or (len(values) <= _MOST_TICKS and all(map(_is_round, values))):
         labels = [f"{v:g}" if is_numeric else printable(str(v)) for v in values]
         axes.set_xticks(places, labels, parse_math=False)
         axes.minorticks_off()
     axes.set_xlabel(key, parse_math=False)
     return dict(zip(map(repr, values), places, strict=True))
+
+
+def _is_round(value: float) -> bool:
+    return value == int(value) or value == float(f"{value:.4g}")
 
 
 def _styles() -> Iterator[tuple[str, str]]:

@@ -34,9 +34,9 @@ def main(options: Namespace) -> int:
     for path, error in exported.files.items():
         check = "was not run, for lack of cc"
         check = check if error is None else f"matches the policy to {error:.1g}"
+        check = "gives the layout of its arrays" if path.suffix == ".h" else check
         print(f"Wrote {path} ({path.stat().st_size:,} bytes), which {check}")
     if options.format == "c":
-        print("policy.h gives the layout of the observation, the state and the action")
         return 0
     rows = exported.batch or "batch"
     sizes = {name: ", ".join(map(str, [rows, *s])) for name, s in exported.inputs.items()}

@@ -4,12 +4,15 @@ import logging
 import math
 import sys
 import time
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
+from ...agents.masks import apply
 from ..trainer import Stats
 
 _FORMAT = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} frames{postfix}, {remaining} left"
@@ -54,10 +57,20 @@ def log_above_bar(label: str | None) -> Iterator[None]:
     level = log.level
     log.setLevel(logging.INFO)
     log.addHandler(handler)
+    show = warnings.showwarning
+
+    def show_plainly(message: Any, category: Any, filename: str, *rest: Any) -> None:
+        if filename == apply.__file__:  # a caution on masks, whose line of source would not help
+            log.warning("%s", message)
+        else:
+            show(message, category, filename, *rest)
+
     try:
+        warnings.showwarning = show_plainly
         with logging_redirect_tqdm([log]):
             yield
     finally:
+        warnings.showwarning = show
         log.removeHandler(handler)
         log.setLevel(level)
 

@@ -23,6 +23,7 @@ from optuna.trial import FrozenTrial, TrialState
 from ...envs.registry import TASKS
 from ..config.experiment import build_trainer
 from ..config.resolve import Config
+from ..runs.curves import AREAS, followed_by, learning_curve
 from ..runs.folder import (
     CHECKPOINTS,
     RECORD,
@@ -35,8 +36,7 @@ from ..runs.folder import (
 )
 from ..tracking.tracker import Tracker, resolve_uri
 from ..trainer import Stats
-from .curves import AREAS, area, followed_by, learning_curve
-from .failures import FAILED, INTERRUPTED
+from .failures import FAILED, INTERRUPTED, report
 from .search_space import Space
 from .search_study import BEST, REPORTS, Study
 from .sweep import launch, split_launcher
@@ -109,7 +109,10 @@ def _work(study: Study, budget: int, shows_traceback: bool, tasks: dict[str, Any
                     traceback.print_exception(error)
                 _fail(trial, f"{type(error).__name__}: {error}")
             else:
-                _score(study, trial)
+                try:
+                    _score(study, trial)
+                except ValueError as error:  # which Hydra would announce in its own words
+                    return report(error, shows_traceback)
         _write_best(study)
 
 
@@ -155,11 +158,8 @@ def _until_pruned(
 def _score(study: Study, trial: Trial) -> None:
     if _frozen(trial).state.is_finished():
         return
-    summary = read_json((folder := study.trial_folder(trial.number)) / SUMMARY)
+    summary = read_json(study.trial_folder(trial.number) / SUMMARY)
     score, followed = summary.get(study.metric), followed_by(study.metric)
-    if study.metric in AREAS:
-        curves = (learning_curve(read_metrics(folder), followed, kind) for kind in (True, False))
-        score = next((area(c, summary["frames"]) for c in curves if len(c.frames)), None)
     if score is not None and math.isfinite(score):
         trial.study.tell(trial, score)
         return
@@ -219,7 +219,8 @@ def _last_lines(study: Study, budget: int) -> str:
         rows.append(["To train the best", command])
     for failed in [trial for trial in trials if trial.state == TrialState.FAIL][-1:]:
         rows.append(["Last failure", f"trial {failed.number}, {failed.user_attrs.get('error')}"])
-    if counts["RUNNING"] or len(trials) < budget:
+    has_only_failed = 0 < counts["FAIL"] == len(trials)
+    if counts["RUNNING"] or (len(trials) < budget and not has_only_failed):
         rows.append(
             ["To go on", f"the same command, with {shlex.quote(f'run_dir={study.folder}')}"]
         )

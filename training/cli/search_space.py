@@ -78,7 +78,7 @@ class Space:
                 raise ValueError(f"{key} has a range, so it can be given only once")
         if not self.ranges:
             raise ValueError(
-                "there is nothing to search: give a key a range, as in "
+                "there is nothing to search: give a key a range on the command line, as in "
                 "'agent.learning_rate=log(1e-4,1e-2)'"
             )
         first = {name: each.extremes[0] for name, each in self.ranges.items()}
@@ -106,7 +106,7 @@ class Space:
 
     def job(self, point: Mapping[str, Any]) -> Job:
         """As in a sweep, a key need not have an effect on every job."""
-        return resolve_jobs([self.overrides(point), *self._probes])[0]
+        return resolve_jobs([self.overrides(point), *self._probes], is_quiet=True)[0]
 
     def _read(self, key: str, text: str) -> list[str]:
         calls = [call for call in _IN_LIST.finditer(text) if call[1] and text.startswith("[")]
@@ -149,7 +149,7 @@ def _range(key: str, text: str) -> Numbers | Choice | None:
     try:
         sweep = parse_value(spelt_out).value()
     except HydraException:
-        if re.match(_START, text):
+        if re.match(rf"{_START}|\w*uniform\(", text):
             raise ValueError(
                 f"{key}={text} is no range: write interval(low,high), log(low,high), "
                 "range(start,stop,step) or choice(a,b)"

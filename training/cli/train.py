@@ -50,9 +50,9 @@ def train_one(
     config: Config,
     notices: list[str],
     label: str | None = None,
-    watch: Callable[[Iterator[Any]], Iterator[Any]] = iter,
+    watch: Callable[[Iterator[Any]], Iterator[Any]] | None = None,
 ) -> int:
-    """`watch` passes on the iterations, and may end the run early."""
+    """`watch` passes on the iterations, and may end the run early. Its owner says how to go on."""
     with log_above_bar(label):
         trainer, tracking, total = build_trainer(config), config["tracking"], config["total_frames"]
         task = config["env"].get("id") or config["env"].get("factory") or config["env"]["name"]
@@ -71,15 +71,16 @@ def train_one(
                 eval_episodes=config["eval_episodes"],
                 eval_every=config["eval_every"],
             )
-            run._notices += [*notices, *unused_on(trainer.env, config)]
+            run._notices += [*notices, *unused_on(trainer.env, trainer.agent, config)]
             if config["resume"] is None:
                 note_own(flatten(config), folder)
             try:
                 with run:
-                    show_progress(watch(run.iterate(total)), trainer.frames, total, label)
+                    iterations = (watch or iter)(run.iterate(total))
+                    show_progress(iterations, trainer.frames, total, label)
             finally:
                 if run.summary:
-                    print(prefix(label) + _last_lines(run, folder), flush=True)
+                    print(prefix(label) + _last_lines(run, folder, watch is None), flush=True)
     # A launcher's handler for SIGTERM may raise nothing.
     return INTERRUPTED if run.summary["status"] == "killed" else 0
 
@@ -91,7 +92,7 @@ def recorded(config: Config) -> Config:
     return without(config, "resume", "run_dir") | {"tracking": tracking}
 
 
-def _last_lines(run: Run, folder: Path) -> str:
+def _last_lines(run: Run, folder: Path, advises: bool) -> str:
     summary = run.summary
     verb = {"finished": "Finished", "failed": "Failed"}.get(summary["status"], "Stopped")
     heading = "after {frames:,} frames in {seconds:.1f} s ({frames_per_second:,.0f} frames/s)"
@@ -110,7 +111,7 @@ def _last_lines(run: Run, folder: Path) -> str:
         is_served = uri.startswith(("http", "databricks", "arn:"))
         command = shlex.join(["mlflow", "ui", "--backend-store-uri", uri])
         rows.append(["MLflow", uri if is_served else command])
-    if summary["status"] != "finished":
+    if advises and summary["status"] != "finished":
         rows.append(["To go on", shlex.join(["sparsefly", "train", f"resume={folder}"])])
     return f"{verb} {heading.format_map(summary)}\n{format_table([['', *row] for row in rows])}"
 

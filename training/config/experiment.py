@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ...agents import Agent, ReDo, UnitPruning, make_actor, make_critic
+from ...agents import Agent, ReDo, UnitPruning, count_weights, make_actor, make_critic
 from ...agents.connectome import make_connectome_actor
 from ...agents.masks.files import load_masks
 from ...agents.masks.layers import set_execution
@@ -27,11 +27,12 @@ from .imports import allow_import, load
 from .memory import check_memory, estimate_bytes, least_weights
 from .resolve import Config, resolve
 from .settings import ALGORITHMS, PRUNING, USER_ENVS, keywords
-from .unused import critic_sparsity, has_weights_to_change
+from .unused import critic_sparsity, has_weights_to_change, unused_keys
 
 __all__ = ["build_env", "build_trainer", "resolve"]
 
 _TOO_MANY_TO_BUILD_TWICE = 20_000_000
+_ROUNDING = 0.02  # of a sparsity, in a network of a few dozen weights
 
 
 def build_trainer(config: Config) -> Trainer:
@@ -42,14 +43,14 @@ def build_trainer(config: Config) -> Trainer:
         check_memory(estimate_bytes(config, example), example)
     torch.manual_seed(config["seed"])
     env = build_env(config)
-    for notice in unused_on(env, config):
-        logging.getLogger("sparsefly").warning(notice)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # or the orthogonal weights would round by the number of cores
     try:
         agent = _build_agent(config, env)
     finally:
         torch.set_num_threads(threads)
+    for notice in unused_on(env, agent, config):
+        logging.getLogger("sparsefly").warning(notice)
     return Trainer(
         agent,
         env,
@@ -95,12 +96,22 @@ def _measured(config: Config) -> tuple[MadeEnv, int]:
     return example, weights
 
 
-def unused_on(env: Any, config: Config) -> list[str]:
-    """Notices of the keys that have no effect on this env."""
+def unused_on(env: Any, agent: Agent, config: Config) -> list[str]:
+    """Notices of the keys that have no effect on this env, or on the new agent's masks."""
+    notices, flat = [], flatten(config)
     is_set = config["actor"]["log_std"] != keywords(make_actor)["log_std"].default
     if is_set and not action_head(env)[0].low:
-        return ["actor.log_std has no effect here, as it needs continuous actions"]
-    return []
+        notices.append("actor.log_std has no effect here, as it needs continuous actions")
+    for key, role in ("sparsity", "actor"), ("critic.sparsity", "critic"):
+        # A sparsity of 0 adds no mask to a file's or a connectome's, but an origin's it would undo.
+        if flat[key] is None or not (flat[key] or flat["init.run"]) or key in unused_keys(flat):
+            continue
+        if (start := count_weights(getattr(agent, role)).sparsity) > flat[key] + _ROUNDING:
+            notices.append(
+                f"{key}={flat[key]:g} has no effect here, as the {role} starts with {start:.1%} of "
+                "its weights masked, and none comes back"
+            )
+    return notices
 
 
 def build_env(config: Config, num_envs: int | None = None) -> MadeEnv:

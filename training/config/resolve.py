@@ -39,7 +39,7 @@ def resolve(overrides: Sequence[str]) -> Config:
     return resolve_jobs([overrides])[0].config
 
 
-def resolve_jobs(jobs: Sequence[Sequence[str]]) -> list[Job]:
+def resolve_jobs(jobs: Sequence[Sequence[str]], is_quiet: bool = False) -> list[Job]:
     """The jobs of a sweep, in which it is enough that a key has an effect on one job."""
     requests = [requested(overrides) for overrides in jobs]
     flats = [_resolved(asked) for asked in requests]
@@ -62,7 +62,7 @@ def resolve_jobs(jobs: Sequence[Sequence[str]]) -> list[Job]:
                 if lacks_widths or (lacks_memory and _never_had_a_memory(key, overrides)):
                     raise ValueError(message)
             notices.append(message)
-            said += [message] * (key in everywhere)
+            said += [message] * (key in everywhere and not is_quiet)
         resolved.append(Job(nest(flat), notices))
     for notice in dict.fromkeys(said):
         logging.getLogger("sparsefly").warning(notice)
@@ -120,9 +120,10 @@ def _inherited(asked: Flat) -> Flat:
         return {}
     sections = ["actor", "critic", "connectome", "seed"]
     if "env.name" not in asked:
-        sections += ["env"]
+        sections += ["env", "eval_episodes"]
     if not asked.keys() & {"agent.name", "agent.algorithm"}:
-        sections += ["agent", "total_frames", "frames_per_batch", "sparsity", "shrink", "redo"]
+        sections += ["agent", "total_frames", "frames_per_batch", "eval_every"]
+        sections += ["sparsity", "shrink", "redo"]
         sections += ["pruning.critic" if "pruning.method" in asked else "pruning"]
     left_out = ["actor.masks", "critic.masks", *["critic.sparsity"] * ("agent" not in sections)]
     return {

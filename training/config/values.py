@@ -73,6 +73,8 @@ def convert(key: str, value: Any, kind: Any) -> Any:
 
 def _advice(text: str, value: Any, types: set[Any]) -> str | None:
     """For text where a number or a list belongs. `128,256` is never guessed to be one number."""
+    if text.startswith(("log(", "interval(")):
+        return ". Only `sparsefly search` takes such a range, on its command line"
     takes_list = bool(_LISTS & types)
     sweep = ", or add -m to sweep" if isinstance(value, Typed) and "," in text else ""
     if {int, float} & types and not takes_list:

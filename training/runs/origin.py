@@ -25,6 +25,7 @@ from . import folder as files
 from .checkpoints import latest_first
 from .initial import ROLES, by_plain_name, read_initial, shapes_of
 from .policy_file import SINCE_FORMAT_1
+from .pretrained import PREFIX
 
 Weights = Literal["final", "initial", "random"]
 _WIRING = (".edges", ".inputs", ".outputs")  # of layers that have no mask
@@ -87,6 +88,8 @@ def init_from(agent: Agent, run: files.StrPath, *, weights: Weights = "final") -
 
 def origin_folder(run: files.StrPath) -> Path:
     path = Path(run).expanduser().absolute()
+    if path.name.startswith(PREFIX) and not path.exists():
+        raise ValueError(f"{path.name} is only a policy, with no checkpoint to start from")
     if path.is_file() and path.parent.name != files.CHECKPOINTS:
         raise ValueError(f"to start from a run, give its folder or a checkpoint in it, not {run}")
     files.read_record(folder := path.parent.parent if path.is_file() else path)

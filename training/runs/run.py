@@ -26,6 +26,7 @@ from ..tracking.tracker import Tracker, resolve_uri, without_passwords
 from ..trainer import Trainer
 from . import folder as files
 from .checkpoints import Checkpoints
+from .curves import areas
 from .description import describe_trainer
 from .origin import starts
 from .provenance import provenance
@@ -312,6 +313,7 @@ class Run:
             "eval_success": evaluation and evaluation.success_rate,
             "eval_episodes": evaluation and len(evaluation.returns),
             "eval_cut_short": evaluation and evaluation.cut_short,
+            **areas((row for row, _ in files.scan_metrics(self.path)), trainer.frames),
             "actor_sparsity": actor.sparsity,
             "actor_active_weights": actor.active,
             "critic_sparsity": critic.sparsity,

@@ -21,6 +21,7 @@ from mlflow.utils.uri import resolve_uri_if_local
 from sqlalchemy.engine import URL
 
 from ..runs import folder as files
+from ..runs.curves import AREAS
 from ..runs.folder import read_config, read_json, read_record, scan_metrics, write_json
 from .destination import DEFAULT_EXPERIMENT, Destination
 from .tracker import locate, without_passwords
@@ -195,7 +196,9 @@ class Mirror:
         tags = {name: summary[name] for name in summary.keys() & {"backend", "device"}}
         ending = ": ".join(filter(None, [summary["status"], summary["error"]]))
         tags["ending"] = ending[:_LONGEST_VALUE]
-        client.log_batch(run_id, tags=[RunTag(*tag) for tag in tags.items()])
+        areas = {key: summary.get(key) for key in ("frames", *AREAS)}
+        metrics = _metrics(areas | {"timestamp": self._timestamp})
+        client.log_batch(run_id, metrics, tags=[RunTag(*tag) for tag in tags.items()])
         if summary["eval_return"] is None:
             return None, None
         model_id, is_scored = None, self._link.get("scored_frames") == frames

@@ -40,7 +40,8 @@ def test_runs_are_grouped_by_config_and_outliers_trimmed(sparsefly):
     assert (trpo["config"], trpo["value"], trpo["low"]) == ("agent=trpo", 7, None)
     assert noted["config"] == "agent=trpo note=$\\bad$\n"
     assert Image.open("out/plot.png").format == "PNG"
-    assert len(sparsefly("compare runs").out.splitlines()) == 6
+    lines = sparsefly("compare runs").out.splitlines()
+    assert (len(lines), lines[-1]) == (7, "These rows also differ in agent.clip.")
 
 
 def test_unusable_runs_are_skipped_aloud(sparsefly):

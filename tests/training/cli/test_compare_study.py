@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from itertools import count, product
 from pathlib import Path
 
@@ -22,12 +23,12 @@ CARTPOLE, CHEETAH, HOPPER = (
 _NUMBERS = count()
 
 
-def write_runs(line, scores, rows=()):
+def write_runs(line, scores, rows=(), **figures):
     """A finished run for each score, with the config that `line` resolves to."""
     config = resolve(line.split())
     for seed, score in enumerate(scores):
         (folder := Path("runs", str(next(_NUMBERS)))).mkdir(parents=True)
-        summary = {"status": "finished", "eval_return": score, "frames": 100}
+        summary = {"status": "finished", "eval_return": score, "frames": 100} | figures
         (folder / "run.json").write_text(json.dumps({"format": FORMAT}))
         (folder / "config.yaml").write_text(config_text(config | {"seed": seed}))
         (folder / "summary.json").write_text(json.dumps(summary))
@@ -210,3 +211,45 @@ def test_no_text_becomes_a_formula_or_a_second_row(text):
     for delimiter in ",;":
         (row,) = csv.reader(lines, delimiter=delimiter)
         assert not [cell for cell in row if cell.strip().startswith(tuple("=+-@"))]
+
+
+def test_what_the_names_leave_out_is_listed(sparsefly):
+    write_runs(f"{CARTPOLE} sparsity=0.8 agent.gamma=0.5 actor.hidden=[16]", [1])
+    write_runs(f"{CARTPOLE} sparsity=0.9", [2])
+    write_runs(f"{HOPPER} sparsity=0.9", [3])
+    assert "also differ in agent.gamma, actor.hidden.\n" in sparsefly("compare runs").out
+    assert "also differ in actor.hidden.\n" in sparsefly("compare runs --x sparsity").out
+
+
+def test_a_sparsity_that_was_not_reached_is_pointed_out(sparsefly):
+    write_runs(f"{CARTPOLE} sparsity=0.9", [1], actor_sparsity=0.9)
+    assert "did not end at" not in sparsefly("compare runs --x sparsity").out
+    write_runs(f"{CARTPOLE} sparsity=0.5", [1], actor_sparsity=0.9)
+    assert "did not end at" in sparsefly("compare runs --x sparsity").out
+
+
+def test_a_repeat_without_evaluations_has_no_part_in_the_areas(sparsefly):
+    trained = [{"frames": 50, "episodes": 1, "episode_return": 1}]
+    write_runs(CARTPOLE, [0], trained)
+    write_runs(CARTPOLE, [0], [trained[0] | {"eval/return": 7}])
+    assert table(sparsefly("compare runs --metric area_return --json"), "value") == [(7,)]
+    assert "compare poorly" not in sparsefly("compare runs --metric area_return").out
+    write_runs(HOPPER, [0], [{"frames": frames, "eval/return": 2} for frames in (30, 60, 90)])
+    assert "have 1 to 3 evaluations" in sparsefly("compare runs --metric area_return").out
+
+
+def test_a_critic_that_follows_the_actor_has_its_sparsity(sparsefly):
+    for sparsity in 0.5, 0.9:
+        line = f"{CARTPOLE} sparsity={sparsity} pruning.critic=true"
+        write_runs(line, [1], actor_sparsity=sparsity, critic_sparsity=sparsity)
+    rows = table(sparsefly("compare runs --x critic.sparsity --json"), "x", "critic_sparsity")
+    assert rows == [(0.5, 0.5), (0.9, 0.9)]
+    assert "0.90 (critic 0.90)" in sparsefly("compare runs").out
+
+
+def test_drawn_values_show_the_digits_that_tell_them_apart(sparsefly):
+    for value in 0.3123456, 0.5000001, 0.5000002:
+        write_runs(f"{CARTPOLE} sparsity={value}", [1])
+    for flags in "", "--x sparsity":
+        shown = re.findall(r"0\.[35]\d+", sparsefly(f"compare runs {flags}").out)
+        assert shown == ["0.3123", "0.5000001", "0.5000002"]

@@ -17,6 +17,7 @@ from sparsefly.training import read_config, read_metrics, resolve
 from sparsefly.training.cli import search, train
 from sparsefly.training.cli.search_space import Space
 from sparsefly.training.cli.search_study import Study
+from sparsefly.training.runs.curves import areas
 from sparsefly.training.runs.folder import read_json, scan_metrics
 
 RATE = "agent.learning_rate=log(1e-4,1e-2)"
@@ -56,6 +57,7 @@ def scripted(monkeypatch):
 
         last = list(watch(iterations()))[-1]
         summary = {"eval_return": last.episode_return, "frames": last.frames}
+        summary |= areas(read_metrics(folder), last.frames)
         (folder / "summary.json").write_text(json.dumps(summary))
         return 0
 
@@ -107,6 +109,7 @@ def test_ranges_take_the_type_of_their_key():
         ("agent.clip=log(0,1)", "above 0"),
         ("agent.clip=tag(lg,interval(1,2))", "the only tag is log"),
         ("env.kwargs.size=interval(1)", "is no range"),
+        ("agent.clip=loguniform(0.1,0.3)", "is no range"),
         ("env.num_envs=interval(1.5,4)", "env.num_envs must be"),
         ("env.num_envs=range(1,4.5,1.5)", "its step can't be"),
         ("env.id=interval(1,2)", "takes no number"),
@@ -144,6 +147,7 @@ def test_an_interrupted_trial_resumes_and_the_best_config_trains(
         result = sparsefly(line)
     assert (result.status, states()) == (130, ["RUNNING"])
     assert "the same command, with run_dir=s" in result.out
+    assert result.out.count("To go on") == 1
     (first,) = read_metrics("s/trial-0")
     with Path("s/optuna.jsonl").open("a") as file:
         file.write('{"op_code": 4, "wor')  # as a power cut leaves it
@@ -167,8 +171,15 @@ def test_search_and_compare_follow_periodic_evaluations(sparsefly, no_pictures):
     assert trial.intermediate_values == {3: a, 6: b}
     assert trial.value == pytest.approx((a + (a + b) / 2 + (b + c) / 2) / 3)
     (row,) = json.loads(sparsefly("compare s --metric area_return --json").out)
-    assert row["value"] == trial.value
+    assert row["value"] == trial.value == read_json(Path("s/trial-0/summary.json"))["area_return"]
     assert "eval_every is 32 there" in sparsefly(f"{line} eval_every=64").err
+
+
+def test_a_metric_that_the_task_lacks_ends_the_search_with_one_message(sparsefly, no_pictures):
+    result = sparsefly(f"search {TINY} {RATE} pruning.critic=true --metric eval_success")
+    assert (result.status, "this task reports no success" in result.err) == (1, True)
+    assert "executing job" not in result.err
+    assert "To go on" not in result.out
 
 
 def test_weak_trials_are_pruned_and_failed_ones_passed_over(sparsefly, scripted):

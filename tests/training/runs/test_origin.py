@@ -217,6 +217,21 @@ def test_keys_that_the_origin_overrules_are_named(caplog):
 
 
 @pytest.mark.slow
+def test_a_sparsity_below_the_origins_is_named_and_evaluation_is_inherited():
+    run(f"{PRUNED} eval_every=24 run_dir=origin")
+    for index, (line, count) in enumerate([("", 0), ("sparsity=0 critic.sparsity=0.2", 2)]):
+        run(f"init.run=origin {line} run_dir=new{index}")
+        summary = json.loads(Path(f"new{index}/summary.json").read_text())
+        assert sum("none comes back" in each for each in summary["warnings"]) == count
+        assert read_config(f"new{index}")["eval_every"] == 24
+
+
+def test_a_pretrained_policy_is_no_origin():
+    with pytest.raises(ValueError, match="only a policy"):
+        resolve(["init.run=pretrained:plume_memory"])
+
+
+@pytest.mark.slow
 def test_code_that_a_strangers_run_names_needs_consent():
     run(f"{PRUNED} actor.body=torch.nn:Tanh run_dir=mine")
     built("init.run=mine")

@@ -1,11 +1,12 @@
 """A run's learning curve, from its training episodes or its periodic evaluations."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 AREAS = ("area_return", "area_success")
+_READ = ("frames", "episodes", "episode_return", "success", "eval/return", "eval/success")
 
 Rows = Sequence[Mapping[str, Any]]
 
@@ -35,3 +36,12 @@ def area(curve: Curve, frames: float) -> float:
     """The area under `curve` from 0 to `frames`, divided by `frames`. Its ends are held level."""
     x = np.concatenate([[0], curve.frames, [frames]])
     return float(np.trapezoid(np.pad(curve.values, 1, "edge"), x) / frames)
+
+
+def areas(lines: Iterable[Mapping[str, Any]], frames: float) -> dict[str, float | None]:
+    """Under the curves of the evaluations if there are any, and else under those of training."""
+    rows, found = [{key: row.get(key) for key in _READ} for row in lines], {}
+    for name in AREAS:
+        curves = (learning_curve(rows, followed_by(name), kind) for kind in (True, False))
+        found[name] = next((area(curve, frames) for curve in curves if len(curve.frames)), None)
+    return found
