@@ -84,6 +84,7 @@ def test_a_run_reaches_the_local_store(tmp_path, monkeypatch):
         ("mlflow.source.git.commit", commit),
     }
     assert logged.data.metrics["eval_return"] == summary["eval_return"]
+    assert logged.data.metrics["area_return"] == summary["area_return"]
     assert_has_every_row_once(client, run_id, run.path)
     assert {artifact.path for artifact in client.list_artifacts(run_id)} >= {
         "config.yaml",
