@@ -125,7 +125,7 @@ def main() -> None:
         for label, case in cases.items():
             if results[label]:
                 print(describe(label, case, results[label]), flush=True)
-        if name == "both_sparse" and all(results.values()):
+        if name in ("both_sparse", "pruning_rules") and all(results.values()):
             from study_shares import shares  # not above, or a timed run would skip its imports
 
             print(shares(results))

@@ -2,12 +2,12 @@
 
 import itertools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 SEEDS = (10, 11, 12)  # tuning used seeds below 10
 FRESH_SEEDS = (13, 14, 15)  # for settings that were changed after a run on those three
 LATER_SEEDS = (40, 41, 42)
-FIVE_SEEDS = (60, 61, 62, 63, 64)
 WINDS = ("constant", "sparse", "sparser", "switch_once", "switch_many")
 SPARSITIES = (0.5, 0.8, 0.9, 0.95)
 LATE_SENSES = (10, 20, 30, 40)  # ms
@@ -28,6 +28,8 @@ _HIDDEN_VELOCITIES = (
     "actor.hidden=[32] critic.hidden=[32] agent.gamma=0.98 agent.gae_lambda=0.9 "
     "agent.learning_rate=3e-3"
 )
+_AS_IF_PRUNED = dict.fromkeys(MUJOCO, "agent.entropy_weight=0.005")
+_AS_IF_PRUNED["Hopper-v5"] = "agent.entropy_weight=0.009 agent.gamma=0.993"
 _SHORT_PLUME = "total_frames=2e6"
 _LONG_TRIP = "env=homing env.outbound_steps=100 total_frames=5e6"
 
@@ -71,34 +73,52 @@ def _mujoco() -> dict[str, Case]:
     return cases
 
 
-def _both_sparse() -> dict[str, Case]:
-    """Labels read "algorithm, method, task"."""
-    cases = {}
-    for task, (inputs, outputs) in MUJOCO.items():
-        pruned = "agent=sparse_{} pruning.critic=true sparsity={}".format
-        magnitude = "pruning.by=magnitude pruning.refit=false"
-        narrow = {
-            s: f"agent=ppo {_narrow(s, inputs, outputs)} {_narrow(s, inputs, 1, 'critic')}"
-            for s in (0.9, 0.95)
-        }
-        lines = {
-            "ppo, dense": "agent=ppo",
-            "ppo, 90%": pruned("ppo", 0.9),
-            "ppo, 95%": pruned("ppo", 0.95),
-            # The lowest whole percentage that leaves Hopper's pair within the dense one's weights.
-            "ppo, static": "agent=ppo sparsity=0.73 pruning.critic=true pruning.method=none "
-            "actor.hidden=[128,128] critic.hidden=[128,128]",
-            "ppo, narrow 90%": narrow[0.9],
-            "ppo, narrow 95%": narrow[0.95],
-            "ppo, 95% by magnitude": f"{pruned('ppo', 0.95)} {magnitude}",
-            "ppo, 98%": pruned("ppo", 0.98),
-            "ppo, 98% by magnitude": f"{pruned('ppo', 0.98)} {magnitude}",
-            "trpo, dense": "agent=trpo",
-            "trpo, 90%": pruned("trpo", 0.9),
-        }
-        for method, line in lines.items():
-            cases[f"{method}, {task}"] = Case(f"{line} env=gym env.id={task}", seeds=FIVE_SEEDS)
-    return cases
+def _on_mujoco(lines: Callable[[str], dict[str, str]], first_seed: int) -> dict[str, Case]:
+    """Five seeds of each task's `lines`, labelled "algorithm, method, task"."""
+    seeds = tuple(range(first_seed, first_seed + 5))
+    return {
+        f"{method}, {task}": Case(f"{line} env=gym env.id={task}", seeds=seeds)
+        for task in MUJOCO
+        for method, line in lines(task).items()
+    }
+
+
+def _both_sparse(task: str) -> dict[str, str]:
+    (inputs, outputs), pruned = MUJOCO[task], "pruning.critic=true sparsity="
+    narrow = {
+        s: f"agent=ppo {_narrow(s, inputs, outputs)} {_narrow(s, inputs, 1, 'critic')}"
+        for s in (0.9, 0.95)
+    }
+    return {
+        "ppo, dense": "agent=ppo",
+        "ppo, 90%": f"agent=sparse_ppo {pruned}0.9",
+        "ppo, 95%": f"agent=sparse_ppo {pruned}0.95",
+        "ppo, unpruned": f"agent=ppo {_AS_IF_PRUNED[task]}",
+        # The lowest whole percentage that leaves Hopper's pair within the dense one's weights.
+        "ppo, static": "agent=ppo sparsity=0.73 pruning.critic=true pruning.method=none "
+        "actor.hidden=[128,128] critic.hidden=[128,128]",
+        "ppo, narrow 90%": narrow[0.9],
+        "ppo, narrow 95%": narrow[0.95],
+        "trpo, dense": "agent=trpo",
+        "trpo, 90%": f"agent=sparse_trpo {pruned}0.9",
+    }
+
+
+def _pruning_rules(task: str) -> dict[str, str]:
+    """With the dense runs' own hyperparameters."""
+    start, exponent = (0.2, 0.5) if task == "HalfCheetah-v5" else (0.4, 0)
+    shared = (
+        f"agent=sparse_ppo pruning.critic=true pruning.start={start} pruning.interval=0.005 "
+        f"pruning.rate_exponent={exponent} agent.entropy_weight=0"
+    )
+    shared += " agent.gamma=0.99" * (task == "Hopper-v5")
+    lines = {"ppo, dense": "agent=ppo"}
+    for sparsity in 0.95, 0.98:
+        lines[f"ppo, {sparsity:.0%} by Fisher"] = line = f"{shared} {sparsity=}"
+        lines[f"ppo, {sparsity:.0%} by magnitude"] = (
+            f"{line} pruning.by=magnitude pruning.refit=false"
+        )
+    return lines
 
 
 def _sparsity() -> dict[str, Case]:
@@ -199,7 +219,8 @@ def studies(mushroom_body: str) -> dict[str, dict[str, Case]]:
             )
         },
         "mujoco": _mujoco(),
-        "both_sparse": _both_sparse(),
+        "both_sparse": _on_mujoco(_both_sparse, 70),
+        "pruning_rules": _on_mujoco(_pruning_rules, 60),
         "connectome": {
             "mushroom body": Case(wired),
             "shuffled": Case(f"{wired} connectome.control=shuffle"),

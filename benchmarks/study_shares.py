@@ -1,4 +1,4 @@
-"""The table of `learning.py both_sparse`: each method as a share of its algorithm's dense runs."""
+"""A table for `learning.py`: each method on MuJoCo as a share of its algorithm's dense runs."""
 
 import numpy as np
 from studies import MUJOCO

@@ -8,7 +8,9 @@ trpo:
 sparse_ppo: &sparse
   pruning: {start: 0.2, end: 0.7, scope: global, by: fisher, refit: true}
 sparse_trpo: *sparse
-sparse_critic_ppo:
-  pruning: {end: 0.8, rate_exponent: 0.5}
-sparse_critic_trpo:
-  pruning: {end: 0.8}
+# Few weights need a higher rate, at which σ would collapse without the entropy bonus.
+pruned_critic_ppo:
+  pruning: {start: 0.2, end: 0.8, interval: 0.01, rate_exponent: 0.5}
+  agent: {entropy_weight: 0.005}
+pruned_critic_trpo:
+  pruning: {start: 0.2, end: 0.8, interval: 0.01}

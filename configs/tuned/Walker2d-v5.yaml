@@ -6,7 +6,9 @@ trpo:
 sparse_ppo: &sparse
   pruning: {start: 0.7, end: 0.9, scope: global, by: fisher, refit: true}
 sparse_trpo: *sparse
-# With the critic pruned too, the pair needs longer to recover.
-sparse_critic_ppo: &both
-  pruning: {start: 0.4, end: 0.8}
-sparse_critic_trpo: *both
+# Few weights need a higher rate, at which σ would collapse without the entropy bonus.
+pruned_critic_ppo:
+  pruning: {start: 0.2, end: 0.8, interval: 0.01, rate_exponent: 0.5}
+  agent: {entropy_weight: 0.005}
+pruned_critic_trpo:
+  pruning: {start: 0.2, end: 0.8, interval: 0.01}

@@ -95,6 +95,7 @@ def _matching_sections(chosen: Flat) -> list[str]:
     sparse = bool(chosen["sparsity"] or chosen["critic.sparsity"])
     own = chosen["critic.sparsity"]
     sparse_critic = bool(sparse and chosen.get("pruning.critic") if own is None else own)
+    is_gradual = chosen["pruning.method"] == "gradual"
     applies = {
         "all": True,
         algorithm: True,
@@ -102,7 +103,7 @@ def _matching_sections(chosen: Flat) -> list[str]:
         f"lstm_{algorithm}": lstm,
         f"sparse_{algorithm}": sparse,
         f"sparse_lstm_{algorithm}": sparse and lstm,
-        f"sparse_critic_{algorithm}": sparse_critic,
+        f"pruned_critic_{algorithm}": sparse_critic and is_gradual,
         "connectome": chosen["actor.kind"] == "connectome",
         "delayed": chosen["agent.delay"] > 0,
     }

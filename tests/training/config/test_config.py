@@ -71,7 +71,7 @@ def test_tuned_files_hold_only_known_sections_and_keys():
     keys = set()
     for choices in product(*VARIANTS.values()):
         keys |= settings_for(dict(zip(VARIANTS, choices, strict=True))).keys()
-    prefixes = ("", "lstm_", "sparse_", "sparse_lstm_", "sparse_critic_")
+    prefixes = ("", "lstm_", "sparse_", "sparse_lstm_", "pruned_critic_")
     sections = {"all", "lstm", "connectome", "delayed"}
     sections |= {p + name for p, name in product(prefixes, VARIANTS["agent.algorithm"])}
     for name, text in presets._folder("tuned").items():
@@ -103,13 +103,14 @@ def test_precedence_runs_from_python_to_the_command_line(tuned):
     [
         ("agent=sparse_ppo", 1),
         ("agent=sparse_ppo pruning.critic=true", 2),
-        ("agent=ppo critic.sparsity=0.5", 2),
+        ("agent=sparse_ppo sparsity=0 critic.sparsity=0.5", 2),
+        ("agent=sparse_ppo pruning.critic=true pruning.method=rigl", 1),
         ("agent=sparse_ppo critic.sparsity=0", 1),
         ("agent=sparse_ppo pruning.critic=true sparsity=0", 0),
     ],
 )
-def test_a_sparse_critic_has_a_tuned_section(tuned, line, seed):
-    tuned["plume"] = "{sparse_ppo: {seed: 1}, sparse_critic_ppo: {seed: 2}}"
+def test_a_pruned_critic_has_a_tuned_section(tuned, line, seed):
+    tuned["plume"] = "{sparse_ppo: {seed: 1}, pruned_critic_ppo: {seed: 2}}"
     assert flat(line)["seed"] == seed
 
 
