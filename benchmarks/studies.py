@@ -28,6 +28,7 @@ _HIDDEN_VELOCITIES = (
     "actor.hidden=[32] critic.hidden=[32] agent.gamma=0.98 agent.gae_lambda=0.9 "
     "agent.learning_rate=3e-3"
 )
+# What the presets change for a pruned pair, apart from its schedule.
 _AS_IF_PRUNED = dict.fromkeys(MUJOCO, "agent.entropy_weight=0.005")
 _AS_IF_PRUNED["Hopper-v5"] = "agent.entropy_weight=0.009 agent.gamma=0.993"
 _SHORT_PLUME = "total_frames=2e6"

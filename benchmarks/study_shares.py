@@ -21,4 +21,7 @@ def shares(results: Results) -> str:
         weights = " ".join(str(each.max()) for each in by_task(method, "weights"))
         flops = np.mean(by_task(method, "flops"))
         lines.append(f"{method} | {share:.1%} | {means} | {weights} | {flops:.2g}")
+    for method in ("ppo, 90%", "ppo, 95%") if "ppo, unpruned" in methods else ():
+        pairs = list(zip(returns[method], returns["ppo, unpruned"], strict=True))
+        lines.append(f"{method} | {share_of_baseline(pairs):.1%} of the unpruned runs' return")
     return "\n".join(lines)
