@@ -72,10 +72,14 @@ def apply_masks(
     return model
 
 
+class MaskWarning(UserWarning):
+    """The masks hold, but may not be what the user meant."""
+
+
 def warn_once(caution: str | None) -> None:
     """From one place, so that Python shows it once though a builder and a trainer both find it."""
     if caution:
-        warnings.warn(caution, stacklevel=1)
+        warnings.warn(caution, MaskWarning, stacklevel=1)
 
 
 def require_maskable(model: nn.Module, who: str) -> None:

@@ -3,7 +3,8 @@
 import math
 from argparse import Namespace
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,10 +13,10 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from ..config.files import Flat
-from ..config.unused import critic_sparsity
+from ..config.unused import SPARSITY_ROUNDING, critic_sparsity
 from ..config.values import choice_of, convert
 from ..intervals import bootstrap, interquartile_mean, share_of_baseline
-from ..runs.curves import AREAS, Curve, area, followed_by, learning_curve
+from ..runs.curves import AREAS, Curve, Curves, area, both_curves, followed_by
 from ..runs.folder import json_text, read_metrics, write_atomically
 from .compare_baseline import known_key, pool, scores_of
 from .compare_groups import (
@@ -41,6 +42,8 @@ from .tables import csv_bytes, format_table, printable
 _FEW_RUNS = 5
 _SPARSITIES = ("actor_sparsity", "critic_sparsity")
 
+CurvesOf = Callable[[Path], Curves]
+
 
 class Line(NamedTuple):
     """Without --x, it has one group."""
@@ -61,9 +64,9 @@ def main(options: Namespace) -> int:
     known = dict.fromkeys([*(key for run in results for key in run.scores), *AREAS])
     convert("--metric", metric, choice_of(known))
     by_effect = bool(options.x or options.baseline)
+    curves = cache(lambda folder: both_curves(read_metrics(folder), metric))
     if metric in AREAS:
-        curves = _both_curves(results, metric)
-        results = distinct_runs(results, by_effect, lambda run: _is_evaluated(curves[run.folder]))
+        results = distinct_runs(results, by_effect, lambda run: curves(run.folder).is_evaluated)
         notes += _add_areas(results, curves, metric)
     else:
         results = distinct_runs(results, by_effect, lambda run: metric in run.scores)
@@ -87,43 +90,30 @@ def main(options: Namespace) -> int:
         if path is options.csv:
             write_atomically(path, _csv(rows, x, score))
         else:
-            _plot(lines, x, metric, score).savefig(path)
+            _plot(lines, x, metric, score, curves).savefig(path)
         if not options.json:
             print(f"Wrote {path}")
     return 0
 
 
-def _both_curves(runs: Sequence[Result], metric: str) -> dict[Path, list[Curve]]:
-    """Each run's, of training and of evaluation."""
-    rows = ((run.folder, read_metrics(run.folder)) for run in runs)
-    return {
-        folder: [learning_curve(own, followed_by(metric), kind) for kind in (False, True)]
-        for folder, own in rows
-    }
-
-
-def _is_evaluated(both: list[Curve]) -> bool:
-    return len(both[1].frames) > 0
-
-
-def _alike(kinds: dict[Path, list[Curve]], metric: str) -> tuple[dict[Path, Curve], str]:
+def _alike(runs: Sequence[Result], of: CurvesOf, metric: str) -> tuple[dict[Path, Curve], str]:
     """Evaluations serve only if every run has them, as training episodes score otherwise."""
-    count = sum(map(_is_evaluated, kinds.values()))
-    name = f"{followed_by(metric)} in {'evaluation' if count == len(kinds) else 'training'}"
-    name += f"\n(only {count} of {len(kinds)} runs have evaluations)" * (0 < count < len(kinds))
-    return {folder: both[count == len(kinds)] for folder, both in kinds.items()}, name
+    count = sum(of(run.folder).is_evaluated for run in runs)
+    kind = "evaluation" if count == len(runs) else "training"
+    name = f"{followed_by(metric)} in {kind}"
+    name += f"\n(only {count} of {len(runs)} runs have evaluations)" * (0 < count < len(runs))
+    return {run.folder: getattr(of(run.folder), kind) for run in runs}, name
 
 
-def _add_areas(runs: Sequence[Result], kinds: dict[Path, list[Curve]], metric: str) -> list[str]:
+def _add_areas(runs: Sequence[Result], of: CurvesOf, metric: str) -> list[str]:
     """In place of the summaries' own, which may be under different curves. Returns notes."""
-    kinds = {run.folder: kinds[run.folder] for run in runs}
-    curves, name = _alike(kinds, metric)
+    curves, name = _alike(runs, of, metric)
     for run in runs:
         run.scores.pop(metric, None)
         if len((curve := curves[run.folder]).frames):
             run.scores[metric] = area(curve, run.scores.get("frames") or curve.frames[-1])
     notes = [f"Areas are per frame, under the curve of {' '.join(name.split())}."]
-    if all(map(_is_evaluated, kinds.values())):
+    if all(of(run.folder).is_evaluated for run in runs):
         counts = [len(curve.frames) for curve in curves.values()]
         if (most := max(counts)) > 1.5 * (least := min(counts)):
             notes.append(f"These runs have {least} to {most} evaluations, so areas compare poorly.")
@@ -231,19 +221,20 @@ def _doubts(lines: dict[str, Line], x: str | None) -> Iterator[str]:
     if keys := untold_keys([group for _, group, _ in _each(lines)], [*told, x]):
         yield printable(f"These rows also differ in {', '.join(keys)}.")
     if x == "sparsity" and any(
-        abs(_sparsity(group, "actor_sparsity") - point.x) > 0.02 for _, group, point in _each(lines)
+        abs(_sparsity(group, "actor_sparsity") - point.x) > SPARSITY_ROUNDING
+        for _, group, point in _each(lines)
     ):
         yield "Some runs did not end at the sparsity that they were set to."
 
 
-def _plot(lines: dict[str, Line], x: str | None, metric: str, score: str) -> Figure:
+def _plot(lines: dict[str, Line], x: str | None, metric: str, score: str, of: CurvesOf) -> Figure:
     is_share = score != metric
     if x is None:
         points = {name: line.points[0] for name, line in lines.items()}
         if is_share:  # the curves of different tasks have no common scale
             return plot_comparison(points, score, {}, "")
         runs = {name: line.groups[0].runs for name, line in lines.items()}
-        found, followed = _alike(_both_curves([*chain(*runs.values())], metric), metric)
+        found, followed = _alike([*chain(*runs.values())], of, metric)
         curves = {name: [found[run.folder] for run in each] for name, each in runs.items()}
         return plot_comparison(points, score, curves, followed)
     tasks, panels = defaultdict(list), {}

@@ -12,7 +12,7 @@ from typing import Any
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
-from ...agents.masks import apply
+from ...agents.masks.apply import MaskWarning
 from ..trainer import Stats
 
 _FORMAT = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} frames{postfix}, {remaining} left"
@@ -59,11 +59,11 @@ def log_above_bar(label: str | None) -> Iterator[None]:
     log.addHandler(handler)
     show = warnings.showwarning
 
-    def show_plainly(message: Any, category: Any, filename: str, *rest: Any) -> None:
-        if filename == apply.__file__:  # a caution on masks, whose line of source would not help
+    def show_plainly(message: Any, category: Any, *rest: Any) -> None:
+        if category is MaskWarning:  # its line of source would not help
             log.warning("%s", message)
         else:
-            show(message, category, filename, *rest)
+            show(message, category, *rest)
 
     try:
         warnings.showwarning = show_plainly

@@ -27,12 +27,11 @@ from .imports import allow_import, load
 from .memory import check_memory, estimate_bytes, least_weights
 from .resolve import Config, resolve
 from .settings import ALGORITHMS, PRUNING, USER_ENVS, keywords
-from .unused import critic_sparsity, has_weights_to_change, unused_keys
+from .unused import SPARSITY_ROUNDING, critic_sparsity, has_weights_to_change, unused_keys
 
 __all__ = ["build_env", "build_trainer", "resolve"]
 
 _TOO_MANY_TO_BUILD_TWICE = 20_000_000
-_ROUNDING = 0.02  # of a sparsity, in a network of a few dozen weights
 
 
 def build_trainer(config: Config) -> Trainer:
@@ -106,7 +105,7 @@ def unused_on(env: Any, agent: Agent, config: Config) -> list[str]:
         # A sparsity of 0 adds no mask to a file's or a connectome's, but an origin's it would undo.
         if flat[key] is None or not (flat[key] or flat["init.run"]) or key in unused_keys(flat):
             continue
-        if (start := count_weights(getattr(agent, role)).sparsity) > flat[key] + _ROUNDING:
+        if (start := count_weights(getattr(agent, role)).sparsity) > flat[key] + SPARSITY_ROUNDING:
             notices.append(
                 f"{key}={flat[key]:g} has no effect here, as the {role} starts with {start:.1%} of "
                 "its weights masked, and none comes back"

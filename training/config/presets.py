@@ -9,6 +9,7 @@ import yaml
 
 from ... import configs
 from .files import Flat, as_read, flatten, parse_yaml, read_yaml
+from .unused import critic_sparsity
 
 _CONFIGS = Path(configs.__file__).parent
 
@@ -93,9 +94,7 @@ def _matching_sections(chosen: Flat) -> list[str]:
     # What was tuned for the LSTM is the best guess for any other memory too.
     lstm = bool(chosen.get("actor.memory"))
     sparse = bool(chosen["sparsity"] or chosen["critic.sparsity"])
-    own = chosen["critic.sparsity"]
-    sparse_critic = bool(sparse and chosen.get("pruning.critic") if own is None else own)
-    is_gradual = chosen["pruning.method"] == "gradual"
+    prunes_critic = critic_sparsity(chosen) > 0 and chosen["pruning.method"] == "gradual"
     applies = {
         "all": True,
         algorithm: True,
@@ -103,7 +102,7 @@ def _matching_sections(chosen: Flat) -> list[str]:
         f"lstm_{algorithm}": lstm,
         f"sparse_{algorithm}": sparse,
         f"sparse_lstm_{algorithm}": sparse and lstm,
-        f"pruned_critic_{algorithm}": sparse_critic and is_gradual,
+        f"pruned_critic_{algorithm}": prunes_critic,
         "connectome": chosen["actor.kind"] == "connectome",
         "delayed": chosen["agent.delay"] > 0,
     }

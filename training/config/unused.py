@@ -4,6 +4,8 @@ from fnmatch import filter as matching
 
 from .files import Flat
 
+SPARSITY_ROUNDING = 0.02  # in a network of a few dozen weights
+
 _DENSE = "a sparsity above 0"
 _OWN_MASKS = "init.run=null: the masks are that run's"
 

@@ -19,6 +19,17 @@ class Curve(NamedTuple):
     weights: np.ndarray
 
 
+class Curves(NamedTuple):
+    """Of one run."""
+
+    training: Curve
+    evaluation: Curve
+
+    @property
+    def is_evaluated(self) -> bool:
+        return len(self.evaluation.frames) > 0
+
+
 def followed_by(metric: str) -> str:
     """The curve that leads up to a score."""
     return "success" if metric in ("eval_success", "area_success") else "return"
@@ -32,6 +43,10 @@ def learning_curve(rows: Rows, followed: str, is_evaluated: bool) -> Curve:
     return Curve(frames, values, np.array([1 if is_evaluated else r["episodes"] for r in rows]))
 
 
+def both_curves(rows: Rows, metric: str) -> Curves:
+    return Curves(*(learning_curve(rows, followed_by(metric), kind) for kind in (False, True)))
+
+
 def area(curve: Curve, frames: float) -> float:
     """The area under `curve` from 0 to `frames`, divided by `frames`. Its ends are held level."""
     x = np.concatenate([[0], curve.frames, [frames]])
@@ -42,6 +57,7 @@ def areas(lines: Iterable[Mapping[str, Any]], frames: float) -> dict[str, float 
     """Under the curves of the evaluations if there are any, and else under those of training."""
     rows, found = [{key: row.get(key) for key in _READ} for row in lines], {}
     for name in AREAS:
-        curves = (learning_curve(rows, followed_by(name), kind) for kind in (True, False))
-        found[name] = next((area(curve, frames) for curve in curves if len(curve.frames)), None)
+        both = both_curves(rows, name)
+        curve = both.evaluation if both.is_evaluated else both.training
+        found[name] = area(curve, frames) if len(curve.frames) else None
     return found
