@@ -76,11 +76,9 @@ def _mujoco() -> dict[str, Case]:
 
 def _on_mujoco(lines: Callable[[str], dict[str, str]], first_seed: int) -> dict[str, Case]:
     """Each task's `lines`, labelled "algorithm, method, task"."""
-    seeds, fewer = tuple(range(first_seed, first_seed + 5)), ("ppo, narrow", "trpo")
+    seeds = tuple(range(first_seed, first_seed + 5))
     return {
-        f"{method}, {task}": Case(
-            f"{line} env=gym env.id={task}", seeds=seeds[:3] if method.startswith(fewer) else seeds
-        )
+        f"{method}, {task}": Case(f"{line} env=gym env.id={task}", seeds=seeds)
         for task in MUJOCO
         for method, line in lines(task).items()
     }
