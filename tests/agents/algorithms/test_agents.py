@@ -128,13 +128,15 @@ def test_trpo_narrows_the_policy_under_a_quadratic_cost():
 
 @pytest.mark.parametrize("recurrent", [False, True])
 @pytest.mark.parametrize(
-    ("algorithm", "settings"), [(PPO, {"learning_rate": 0.02}), (TRPO, {"max_kl": 0.05})]
+    ("algorithm", "settings", "updates"),
+    # PPO stops once it has learnt: σ then nears 0, where steps at this rate can undo it all.
+    [(PPO, {"learning_rate": 0.02}, 7), (TRPO, {"max_kl": 0.05}, 14)],
 )
-def test_a_users_own_modules_learn(algorithm, settings, recurrent):
+def test_a_users_own_modules_learn(algorithm, settings, updates, recurrent):
     env = Toy(60, recall=recurrent)
     agent = algorithm(*own_networks(recurrent), gamma=0.5, decay=False, **settings)
     trainer = Trainer(agent, env, frames_per_batch=480)
-    for _ in trainer.iterate(480 * 14):
+    for _ in trainer.iterate(480 * updates):
         pass
     # Ignoring the cue earns 0, and so does every step after the first without a memory.
     assert trainer.evaluate().mean_return > 2.5
